@@ -1,0 +1,49 @@
+"""See where a language model's decision crystallizes, steer it, and prove the gain."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from noir_lens.discovery import discover as discover
+    from noir_lens.evaluation import evaluate as evaluate
+    from noir_lens.evaluation import predict as predict
+    from noir_lens.experiments.comparison import compare as compare
+    from noir_lens.experiments.comparison import cross_validate as cross_validate
+    from noir_lens.heads import head_scores as head_scores
+    from noir_lens.lens import chronometry as chronometry
+    from noir_lens.messages import NoirLensError as NoirLensError
+    from noir_lens.model.loading import load_model as load_model
+    from noir_lens.readers import load_task as load_task
+    from noir_lens.recording import record as record
+    from noir_lens.storage import load as load
+    from noir_lens.task import Task as Task
+
+__version__ = "0.1.0"
+
+# Names are imported on first use: torch and TransformerLens take seconds to load.
+_HOMES = {
+    "NoirLensError": "messages",
+    "Task": "task",
+    "chronometry": "lens",
+    "compare": "experiments.comparison",
+    "cross_validate": "experiments.comparison",
+    "discover": "discovery",
+    "evaluate": "evaluation",
+    "head_scores": "heads",
+    "load": "storage",
+    "load_model": "model.loading",
+    "load_task": "readers",
+    "predict": "evaluation",
+    "record": "recording",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'noir_lens' has no attribute {name!r}")
+    return getattr(import_module(f"noir_lens.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,53 @@
+"""How the package speaks: errors for mistakes, notices for choices, bars for waits."""
+
+import logging
+from collections.abc import Collection, Iterable
+from importlib import import_module
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+log = logging.getLogger("noir_lens")
+
+
+class NoirLensError(ValueError):
+    """Something the user can put right. The message is one line: the cause, then the way out."""
+
+
+def notify(message: str) -> None:
+    """Tell the user of a choice made for them. Goes to stderr unless logging says otherwise."""
+    log.warning(message)
+
+
+def progress(description: str, total: int, unit: str) -> Any:
+    """A tqdm bar that shows in a terminal or notebook once the work has taken a second."""
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=description, total=total, unit=unit, delay=1, leave=False, disable=None)
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """`'a', 'b', ...`: a few names, short enough for a one-line message."""
+    shown = [repr(str(name)[:40]) for name in islice(names, most + 1)]
+    return ", ".join([*shown[:most], "..."] if len(shown) > most else shown)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def check_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise NoirLensError(f"{option}={value!r} is not known; use one of {listing(choices, 20)}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise NoirLensError(
+            f"This needs {module}, which is not installed; "
+            f'run pip install ".[{extra}]" in the noir-lens folder.'
+        ) from error

@@ -1,0 +1,226 @@
+"""Labelled texts, the prompt that they go into, and leak-free ways to divide them."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from noir_lens import limits
+from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.prompts import SLOT, PromptFormat, Prompts
+
+
+class Task:
+    """Texts, and the word that the model should answer to each.
+
+    `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`.
+    Without a template, one is built from the label words, in the model's chat format if it has
+    one. `classes` orders every label axis, and is the sorted labels unless given.
+    """
+
+    def __init__(
+        self,
+        texts: Iterable[Any],
+        labels: Iterable[Any],
+        *,
+        template: str | None = None,
+        chat: bool | None = None,
+        prepend_bos: bool | None = None,
+        max_text_tokens: int = 512,
+        classes: Iterable[str] | None = None,
+        name: str = "task",
+    ) -> None:
+        self.texts = checked_texts(texts)
+        self.labels = _strings(labels, "label", "give each label as the word to answer")
+        self.name = name
+        order = tuple(sorted(set(self.labels)) if classes is None else classes)
+        self.format = PromptFormat(order, template, chat, prepend_bos, max_text_tokens)
+        self._check()
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.format.classes
+
+    @property
+    def template(self) -> str | None:
+        return self.format.template
+
+    @property
+    def targets(self) -> Int[np.ndarray, " example"]:
+        """Each row's label, as an index into `classes`."""
+        index = {label: i for i, label in enumerate(self.classes)}
+        return np.array([index[label] for label in self.labels], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, rows: Any) -> "Task":
+        """The rows picked by an index, a slice, indices or a mask, with the same classes."""
+        rows = rows if isinstance(rows, slice) or np.size(rows) else slice(0)
+        picked = np.atleast_1d(np.arange(len(self))[rows])
+        return self.replace(
+            texts=[self.texts[i] for i in picked], labels=[self.labels[i] for i in picked]
+        )
+
+    def __repr__(self) -> str:
+        counts = Counter(self.labels)
+        shares = ", ".join(f"{counts[label]} {label}" for label in self.classes)
+        return f"Task({self.name!r}: {len(self)} examples; {shares})"
+
+    def replace(self, **changes: Any) -> "Task":
+        """A copy with some of the constructor's arguments changed."""
+        current = vars(self.format) | {"texts": self.texts, "labels": self.labels}
+        del current["context"]
+        return Task(**{**current, "name": self.name, **changes})
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame({"text": self.texts, "label": self.labels})
+
+    def tokens(self, model: Any) -> list[list[int]]:
+        """One list of token ids per row: exactly the prompt that the model is given."""
+        return self.format.for_model(model).encode(model.tokenizer, self.texts).tokens
+
+    def prompts(self, model: Any) -> Prompts:
+        """`tokens` with the labels' tokens. Says how many texts had to be cut."""
+        return prompts_for(model, self.format, self.texts)
+
+    def split(self, n: int, seed: int = 0) -> tuple["Task", "Task"]:
+        """`n` class-balanced examples, and the rest. No text is on both sides."""
+        (train,), rest = self.folds(n, 1, seed)
+        return train, rest
+
+    def folds(self, n: int, count: int, seed: int = 0) -> tuple[list["Task"], "Task"]:
+        """`count` disjoint, class-balanced sets of `n` examples, and the rest."""
+        k = len(self.classes)
+        if n < k or count < 1:
+            raise NoirLensError(
+                f"{count} set(s) of {n} examples cannot hold {k} classes; "
+                f"ask for at least one set of {k * limits.MIN_TRAIN_PER_CLASS}."
+            )
+        task = self.distinct()
+        groups = task._shuffled_classes(seed)
+        # Where `n` does not divide evenly, the largest classes give the extra examples.
+        groups.sort(key=lambda group: -len(group[1]))
+        shares = [n // k + (i < n % k) for i in range(k)]
+        for (label, rows), share in reversed(list(zip(groups, shares, strict=True))):
+            if len(rows) <= share * count:
+                most = (len(groups[-1][1]) - 1) // count * k
+                fewer = f"train on at most {most}, " if most >= 2 * k else ""
+                raise NoirLensError(
+                    f"Too few examples: {label!r} has {len(rows)} distinct texts, and "
+                    f"{share * count} are needed to train on and more to hold out; "
+                    f"{fewer}cross-validate, or add examples."
+                )
+        picks = np.hstack(
+            [
+                rows[: share * count].reshape(count, share)
+                for (_, rows), share in zip(groups, shares, strict=True)
+            ]
+        )
+        rest = np.setdiff1d(np.arange(len(task)), picks)
+        return [task[np.sort(pick)] for pick in picks], task[rest]
+
+    def balanced(self, at_most: int, seed: int = 0) -> "Task":
+        """The largest sample of at most `at_most` rows with as many of each class."""
+        groups = [rows for _, rows in self._shuffled_classes(seed) if len(rows)]
+        if not groups or at_most < len(groups):
+            raise NoirLensError(f"{at_most} examples cannot hold every class; ask for more.")
+        share = min(at_most // len(groups), *map(len, groups))
+        return self[np.sort(np.concatenate([rows[:share] for rows in groups]))]
+
+    def distinct(self) -> "Task":
+        """One row per text, without the texts whose repeats disagree on the label."""
+        table = pd.DataFrame({"text": digests(self.texts), "label": self.labels})
+        conflicting = table.groupby("text")["label"].transform("nunique") > 1
+        repeated = table["text"].duplicated() & ~conflicting
+        if repeated.any():
+            notify(f"Set aside {repeated.sum()} repeated text(s).")
+        if conflicting.any():
+            notify(f"Set aside {conflicting.sum()} repeats of texts with conflicting labels.")
+        return self[(~repeated & ~conflicting).to_numpy()]
+
+    def _shuffled_classes(self, seed: int) -> list[tuple[str, np.ndarray]]:
+        order = seeded(seed).permutation(len(self))
+        targets = self.targets[order]
+        return [(label, order[targets == i]) for i, label in enumerate(self.classes)]
+
+    def _check(self) -> None:
+        classes, template = self.classes, self.template
+        if len(self.texts) != len(self.labels):
+            raise NoirLensError(
+                f"There are {len(self.texts)} texts and {len(self.labels)} labels; "
+                "give one label per text."
+            )
+        if len(classes) < 2:
+            found = f"only one class, {classes[0]!r}" if classes else "no examples"
+            raise NoirLensError(f"The data has {found}; give examples of two or more labels.")
+        if len(classes) > limits.MAX_LABELS:
+            raise NoirLensError(
+                f"The data has {len(classes)} labels ({listing(classes, 3)}), over the limit of "
+                f"{limits.MAX_LABELS}; check that the label column is the right one."
+            )
+        if len(set(classes)) < len(classes) or not all(label.strip() for label in classes):
+            raise NoirLensError(f"A label is empty or repeated in {listing(classes)}; name each.")
+        if unknown := set(self.labels) - set(classes):
+            raise NoirLensError(
+                f"The labels {listing(sorted(unknown))} are not among {listing(classes)}; "
+                "rename them with a label map."
+            )
+        if template is not None and SLOT not in template:
+            raise NoirLensError(
+                f"The template has no {SLOT}; put it where the text goes, "
+                f"as in 'Review: {SLOT}\\nAnswer:'."
+            )
+        if self.format.max_text_tokens < 1:
+            raise NoirLensError("max_text_tokens leaves no room for a text; make it 1 or more.")
+
+
+def prompts_for(model: Any, prompt_format: PromptFormat, texts: Sequence[str]) -> Prompts:
+    """The prompts for some texts. Says how many had to be cut."""
+    if not texts:
+        raise NoirLensError("There are no texts; give at least one.")
+    prompts = prompt_format.for_model(model).encode(model.tokenizer, texts)
+    if prompts.n_cut:
+        notify(
+            f"Cut {prompts.n_cut} of {len(texts)} texts to at most "
+            f"{prompt_format.max_text_tokens} tokens (max_text_tokens)."
+        )
+    return prompts
+
+
+def checked_texts(texts: Iterable[Any]) -> tuple[str, ...]:
+    checked = _strings(texts, "text", "remove that row or make it a string")
+    if (longest := max(map(len, checked), default=0)) > limits.MAX_TEXT_CHARACTERS:
+        raise NoirLensError(
+            f"A text has {longest:,} characters, over the limit of "
+            f"{limits.MAX_TEXT_CHARACTERS:,}; shorten it."
+        )
+    return checked
+
+
+def digests(texts: Iterable[str]) -> Int[np.ndarray, " example"]:
+    """A number per text, the same for texts that differ only in case or spacing."""
+    plain = (" ".join(text.casefold().split()).encode(errors="replace") for text in texts)
+    joined = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in plain)
+    return np.frombuffer(joined, dtype="<i8").copy()
+
+
+def seeded(seed: int) -> np.random.Generator:
+    """A generator of our own, so that global random state is never touched."""
+    if not 0 <= seed < 2**32:
+        raise NoirLensError(f"The seed {seed} is out of range; use 0 to {2**32 - 1}.")
+    return np.random.default_rng(seed)
+
+
+def _strings(values: Iterable[Any], kind: str, way_out: str) -> tuple[str, ...]:
+    if isinstance(values, str):
+        raise NoirLensError(f"Expected a list of {kind}s, not one string; put it in a list.")
+    values = tuple(values)
+    for row, value in enumerate(values):
+        if not isinstance(value, str):
+            raise NoirLensError(f"The {kind} in row {row} is {value!r:.40}; {way_out}.")
+    return tuple(map(str, values))
