@@ -1,0 +1,78 @@
+"""From labels as they were typed to the words that the model should answer."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from noir_lens import limits
+from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.readers.cells import cell_key, is_number
+
+# In less data than this, a label that occurs once is no sign of a slip.
+_ROWS_TO_JUDGE_RARITY = 20
+
+
+def label_words(
+    labels: Sequence[str], label_map: Mapping[Any, str], classes: Sequence[str]
+) -> list[str]:
+    """One word per label. `classes` decides the spelling, then `label_map`, then lower case."""
+    spellings = sorted(set(labels))
+    keys = {spelling: cell_key(spelling) for spelling in spellings}
+    renamed = _by_key(label_map)
+    given = {cell_key(word): word for word in (*renamed.values(), *classes)}
+    _refuse_numbers(sorted({*keys.values()} - renamed.keys() - given.keys()))
+
+    word_of_key: dict[str, str] = {}
+    for spelling, key in keys.items():  # Sorted, so that the order of rows has no say.
+        word = renamed[key] if key in renamed else _plain(spelling)
+        word_of_key.setdefault(key, given.get(cell_key(word), word))
+    words = [word_of_key[keys[label]] for label in labels]
+
+    if unused := sorted(renamed.keys() - word_of_key.keys()):
+        notify(f"The label map names {listing(unused)}, which the data does not have.")
+    respelled = [s for s, key in keys.items() if key not in renamed and s != word_of_key[key]]
+    if respelled:
+        result = sorted({word_of_key[keys[spelling]] for spelling in respelled})
+        notify(f"Reading the label(s) {listing(respelled)} as {listing(result)}.")
+    _point_out_strays(words)
+    return words
+
+
+def _by_key(label_map: Mapping[Any, str]) -> dict[str, str]:
+    if not isinstance(label_map, Mapping):
+        raise NoirLensError('label_map is not a dict; write it as {0: "negative", 1: "positive"}.')
+    renamed: dict[str, str] = {}
+    for label, word in label_map.items():
+        if not isinstance(word, str) or not word.strip():
+            raise NoirLensError(f"The label map turns {label!r} into {word!r}; give a word.")
+        if renamed.setdefault(cell_key(label), word) != word:
+            raise NoirLensError(f"The label map gives {label!r} two words; keep one.")
+    return renamed
+
+
+def _refuse_numbers(keys: Sequence[str]) -> None:
+    numbers = list(filter(is_number, keys))
+    if len(numbers) > limits.MAX_LABELS:
+        raise NoirLensError(
+            f"The labels are {len(numbers)} different numbers, over the limit of "
+            f"{limits.MAX_LABELS} labels; check that the label column is the right one."
+        )
+    if numbers:
+        raise NoirLensError(
+            f"The label(s) {listing(numbers)} are bare numbers, and the model answers in words; "
+            'name each, as in label_map={0: "negative", 1: "positive"} or '
+            "--label-map 0=negative,1=positive."
+        )
+
+
+def _plain(spelling: str) -> str:
+    """Lower case, as a word follows "Answer:". A lone letter names an option and keeps its case."""
+    word = " ".join(spelling.split())
+    return word if len(word) == 1 else word.lower()
+
+
+def _point_out_strays(words: Sequence[str]) -> None:
+    counts = Counter(words)
+    strays = sorted(word for word, count in counts.items() if count == 1)
+    if strays and len(words) >= _ROWS_TO_JUDGE_RARITY and len(counts) <= limits.MAX_LABELS:
+        notify(f"The label(s) {listing(strays)} occur only once; check for a typing slip.")
