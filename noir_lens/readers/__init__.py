@@ -26,7 +26,7 @@ def load_task(
     *,
     text: str | int | None = None,
     label: str | int | None = None,
-    label_map: Mapping[Any, str] | None = None,
+    label_map: Mapping[Any, Any] | None = None,
     **task_options: Any,
 ) -> Task:
     """The labelled texts in a file, a folder, a DataFrame, a data set, `hf:NAME` or a built-in.
@@ -43,8 +43,8 @@ def load_task(
 
     table = read_table(_located(source))
     texts, labels = map(column_texts, choose_text_and_label(table, text, label))
-    texts, labels = _complete_rows(texts, labels)
-    words = label_words(labels, label_map or {}, classes)
+    labels = [label if text else "" for text, label in zip(texts, labels, strict=True)]
+    texts, words = _complete_rows(texts, label_words(labels, label_map or {}, classes))
     return Task(texts, words, classes=classes or None, **options)
 
 

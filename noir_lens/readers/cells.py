@@ -28,9 +28,10 @@ def cell_text(cell: Any) -> str:
 
 
 def cell_key(cell: Any) -> str:
-    """The same string for `Spam` and `spam `, and for 0, "0" and "0.0"."""
+    """The same string for `Spam`, `spam ` and `spam.`, and for 0, "0" and "0.0"."""
     plain = unicodedata.normalize("NFKC", cell_text(cell)).replace("\u200b", "")
     key = " ".join(plain.casefold().split())
+    key = key.removesuffix(".") or key
     return cell_text(float(key.replace(",", "."))) if is_number(key) else key
 
 

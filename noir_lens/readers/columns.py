@@ -1,5 +1,6 @@
 """Which column holds the texts and which the labels: as told, by name, or by content."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 
 import pandas as pd
@@ -8,7 +9,7 @@ from noir_lens import limits
 from noir_lens.messages import NoirLensError, notify
 from noir_lens.readers.cells import cell_key, cell_text
 
-# The first name of each kind wins outright. The others win when they have no rival.
+# "text" and "label" win outright. The other names win if the column's content agrees.
 TEXT_NAMES = (
     *("text", "texts", "sentence", "review", "message", "content", "body", "comment"),
     *("tweet", "document", "prompt", "question", "input", "sms", "email"),
@@ -18,6 +19,8 @@ USUAL_NAMES = frozenset((*TEXT_NAMES, *LABEL_NAMES))
 
 _SAMPLE_ROWS = 2_000
 _LONGEST_LABEL = 40
+_WORD = re.compile(r"[^\W\d_]{2}")
+_MONTH = re.compile(r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?=\W+\d)|[ap]m$")
 
 Samples = dict[int, list[str]]
 
@@ -36,9 +39,10 @@ def choose_text_and_label(
         raise NoirLensError(f"The text and the label are both column {text!r}; name two columns.")
     text_at, label_at = told_text, told_label
     if text_at is None:
-        text_at = _infer(table, "text", TEXT_NAMES, _like_texts, taken=label_at)
+        taken = _named(table, "label") if label_at is None else [label_at]
+        text_at = _infer(table, "text", TEXT_NAMES, _like_texts, taken)
     if label_at is None:
-        label_at = _infer(table, "label", LABEL_NAMES, _like_labels, taken=text_at)
+        label_at = _infer(table, "label", LABEL_NAMES, _like_labels, taken=[text_at])
     texts, labels = table.iloc[:, text_at], table.iloc[:, label_at]
     self_evident = table.shape[1] == 2 and (texts.name, labels.name) == ("text", "label")
     if None in (told_text, told_label) and not self_evident:
@@ -48,8 +52,14 @@ def choose_text_and_label(
 
 def choose_text(table: pd.DataFrame, text: str | int | None) -> pd.Series:
     """The column of texts. Says which it is, if there was a choice."""
+    if list(table.columns) == ["0"]:
+        # Nothing sets the header of a lone column apart from its texts, but the user can.
+        if text is not None and cell_key(table.iat[0, 0]) == cell_key(text):
+            return table.iloc[1:, 0]
+        if text is None:
+            notify(f"Found no header, so {cell_text(table.iat[0, 0])[:30]!r} is the first text.")
     if (position := _find(table, text)) is None:
-        position = _infer(table, "text", TEXT_NAMES, _like_texts, taken=None)
+        position = _infer(table, "text", TEXT_NAMES, _like_texts, taken=[])
         if table.shape[1] > 1:
             notify(f"Reading texts from column {table.columns[position]!r}.")
     return table.iloc[:, position]
@@ -61,7 +71,7 @@ def _find(table: pd.DataFrame, wanted: str | int | None) -> int | None:
         return None
     key, names = cell_key(wanted), list(table.columns)
     matches = [i for i, name in enumerate(names) if name == wanted]
-    matches = matches or [i for i, name in enumerate(names) if cell_key(name) == key]
+    matches = matches or _named(table, key)
     if len(matches) == 1:
         return matches[0]
     if not matches and key.isdecimal() and int(key) < len(names):
@@ -73,22 +83,25 @@ def _find(table: pd.DataFrame, wanted: str | int | None) -> int | None:
     )
 
 
+def _named(table: pd.DataFrame, key: str) -> list[int]:
+    return [i for i, name in enumerate(table.columns) if cell_key(name) == key]
+
+
 def _infer(
     table: pd.DataFrame,
     role: str,
     usual_names: Sequence[str],
     fitting: Callable[[Samples], list[int]],
-    taken: int | None,
+    taken: Collection[int],
 ) -> int:
-    names = {i: cell_key(name) for i, name in enumerate(table.columns) if i != taken}
-    candidates = (
-        [i for i, name in names.items() if name == role]
-        or [i for i, name in names.items() if name in usual_names]
-        or list(names)
-    )
-    if len(candidates) > 1:
-        samples = _samples(table, candidates)
-        candidates = list(samples) if len(samples) == 1 else fitting(samples)
+    names = {i: cell_key(name) for i, name in enumerate(table.columns) if i not in taken}
+    candidates = [i for i, name in names.items() if name == role]
+    if not candidates:
+        samples = _samples(table, names)
+        named = [i for i, name in names.items() if name in usual_names]
+        fit = list(samples) if len(samples) == 1 else fitting(samples)
+        # If the name points one way and the content another, none is left and the user is asked.
+        candidates = [i for i in named if i in fit] if named and fit else named or fit
     if len(candidates) == 1:
         return candidates[0]
     raise NoirLensError(
@@ -101,7 +114,7 @@ def _samples(table: pd.DataFrame, positions: Collection[int]) -> Samples:
     """The filled cells of rows from all over the table, for the columns that are mostly filled."""
     rows = table.sample(min(len(table), _SAMPLE_ROWS), random_state=0)
     filled = {i: list(filter(None, map(cell_key, rows.iloc[:, i]))) for i in positions}
-    most = max(map(len, filled.values()))
+    most = max(map(len, filled.values()), default=0)
     return {i: cells for i, cells in filled.items() if 4 * len(cells) > most}
 
 
@@ -121,17 +134,19 @@ def _like_texts(samples: Samples) -> list[int]:
     worded = {
         i: cells
         for i, cells in samples.items()
-        if i not in labels and len(set(cells)) > 1 and _mostly(cells, _has_letters)
+        if i not in labels and len(set(cells)) > 1 and _mostly(cells, _is_worded)
     }
-    return [i for i, cells in worded.items() if _mostly(cells, _is_phrase)] or list(worded)
+    phrases = [i for i, cells in worded.items() if _mostly(cells, _is_phrase)]
+    return phrases or list(worded)
 
 
 def _mostly(cells: list[str], test: Callable[[str], bool]) -> bool:
     return 2 * sum(map(test, cells)) > len(cells)
 
 
-def _has_letters(cell: str) -> bool:
-    return any(map(str.isalpha, cell))
+def _is_worded(cell: str) -> bool:
+    """Whether there is a word in it, as there is none in a number or a date."""
+    return _WORD.search(_MONTH.sub("", cell[:200])) is not None
 
 
 def _is_phrase(cell: str) -> bool:

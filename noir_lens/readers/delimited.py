@@ -24,9 +24,12 @@ _LABEL_THEN_SPACE = re.compile(rf"([+-]?\d+|__label__\S+) +[^{_SEPARATORS} ][^\t
 
 def is_plain_lines(text: str, path: Path) -> bool:
     """Whether this is one text per line, in which commas and quotes are only punctuation."""
-    if path.suffix.lower() in (".csv", ".tsv"):
-        return False
     lines = _first_lines(text)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        # Whatever the suffix claims, commas with a space after each are those of prose.
+        start = "\n".join(lines)
+        if ", " not in start or re.search(r'^"|,[^ ]|, "|[;\t|]', start, re.MULTILINE):
+            return False
     return not _names_columns(lines[0]) and 2 * sum("\t" in line for line in lines) <= len(lines)
 
 
@@ -42,9 +45,8 @@ def split_rows(text: str, path: Path) -> list[list[str]]:
     rows, n_stray = [], 0
     for span, cells in records:
         # Two stray quotes, lines apart, would otherwise make one text of the rows between them.
-        if cells is not None and (
-            len(span) == 1 or not all(looks_like_row(lines[i].split(separator)) for i in span)
-        ):
+        apart = (lines[i].split(separator) for i in span if lines[i].strip())
+        if cells is not None and (len(span) == 1 or not all(map(looks_like_row, apart))):
             rows.append(cells)
             continue
         n_stray += 1
@@ -69,11 +71,12 @@ def _separator(text: str, path: Path) -> str:
         raise NoirLensError(
             f"{path} has only a space between each label and its text; put a tab there instead."
         )
-    # Nor do the words, and every row has a separator, which most punctuation cannot claim.
+    # Every row has the separator, whereas punctuation is missing from some.
     outline = [re.sub(f"[^{_SEPARATORS}]+", "x", line) for line in lines]
     spread = {mark: sum(mark in line for line in outline) for mark in _SEPARATORS}
     widest = [mark for mark, count in spread.items() if count == max(spread.values())]
-    dialect = clevercsv.Detector().detect("\n".join(outline), delimiters=widest)
+    candidates = ["\t"] if "\t" in widest else widest  # A tab is never punctuation.
+    dialect = clevercsv.Detector().detect("\n".join(outline), delimiters=candidates)
     if dialect is None:
         raise NoirLensError(f"Cannot tell what separates the columns of {path}; save it as CSV.")
     return dialect.delimiter or _NO_SEPARATOR

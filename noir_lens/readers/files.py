@@ -10,6 +10,8 @@ from noir_lens.messages import NoirLensError, notify
 
 # In order of trust. Left to choose among all code pages, the detector mistakes one for another.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
+# Read as Windows-1252, spam scores up to 0.4 on the detector's scale, and Russian or Chinese 2.
+_MOST_CHAOS = 1.0
 
 
 def check_size(name: object, n_bytes: int) -> None:
@@ -31,18 +33,16 @@ def read_texts(paths: list[Path]) -> list[str]:
 
 def _decode(path: Path) -> tuple[str, bool]:
     """The text, and whether it was in Windows-1252."""
-    with path.open("rb") as file:
-        # A pipe has no size to check beforehand.
-        content = file.read(limits.MAX_FILE_BYTES + 1) if path.is_fifo() else file.read()
-    check_size(path, len(content))
-    # Spam looks like noise to the detector, so no amount of noise rules an encoding out.
+    content = path.read_bytes()
+    # Spam looks like noise to the detector, so noise must not rule UTF-8 out.
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match):
+    legacy = match is not None and match.encoding == "cp1252"
+    if match is None or "\0" in str(match) or (legacy and match.chaos > _MOST_CHAOS):
         raise NoirLensError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252; unpack it if it is "
-            "compressed, or save it as CSV UTF-8."
+            f"{path} holds NUL bytes or is not text in UTF-8, UTF-16 or Windows-1252; "
+            "unpack it if it is compressed, or save it as CSV UTF-8."
         )
-    return str(match).lstrip("\ufeff"), match.encoding == "cp1252"
+    return str(match).lstrip("\ufeff"), legacy

@@ -42,7 +42,7 @@ def table_from_rows(rows: Rows) -> pd.DataFrame:
 
     table = pd.DataFrame(body, dtype=object).iloc[:, :width]
     names = list(map(cell_text, header)) or [""] * width
-    table.columns = pd.Index([name or i for i, name in enumerate(names)][: table.shape[1]])
+    table.columns = pd.Index([name or str(i) for i, name in enumerate(names)][: table.shape[1]])
     named_width = max((i + 1 for i, name in enumerate(names) if name), default=width)
     if overflowing := sum(_filled(row[named_width:]) > 0 for row in body if len(row) > named_width):
         notify(f"{overflowing} row(s) go on past the last named column; their texts may be cut.")
@@ -61,9 +61,21 @@ def _find_start(rows: list[Keys]) -> tuple[int, bool]:
     labels = _repeated_cells(rows)
     above_data = list(takewhile(lambda i: labels.isdisjoint(enumerate(rows[i])), candidates))
     for i in candidates[: len(above_data) + 1]:
-        if any(name in USUAL_NAMES and (j, name) not in labels for j, name in enumerate(rows[i])):
+        if _is_surely_header(rows[i], labels):
             return i, True
+    if len(above_data) < len(candidates) and len(rows) > _MOST_TITLE_ROWS:
+        # With this many rows every label repeats, so these are titles or tiers of the header.
+        short = [i for i in above_data if all(name.count(" ") < 3 for name in rows[i])]
+        return max(short, default=candidates[0]), bool(above_data)
     return candidates[0], bool(above_data)
+
+
+def _is_surely_header(row: Keys, labels: set[tuple[int, str]]) -> bool:
+    """Whether it has a usual column name, or is the 0, 1, ... that pandas writes for none."""
+    names = list(filter(None, row))
+    return names == [str(i) for i in range(len(names))] or any(
+        name in USUAL_NAMES and (i, name) not in labels for i, name in enumerate(row)
+    )
 
 
 def _repeated_cells(rows: list[Keys]) -> set[tuple[int, str]]:

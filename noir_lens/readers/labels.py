@@ -10,23 +10,30 @@ from noir_lens.readers.cells import cell_key, is_number
 
 # In less data than this, a label that occurs once is no sign of a slip.
 _ROWS_TO_JUDGE_RARITY = 20
+# What R, pandas, databases and spreadsheets write in place of a missing value.
+_PLACEHOLDERS = {"na", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!"}
+_MOST_MISSING_SHARE = 0.1
 
 
 def label_words(
-    labels: Sequence[str], label_map: Mapping[Any, str], classes: Sequence[str]
+    labels: Sequence[str], label_map: Mapping[Any, Any], classes: Sequence[str]
 ) -> list[str]:
-    """One word per label. `classes` decides the spelling, then `label_map`, then lower case."""
-    spellings = sorted(set(labels))
-    keys = {spelling: cell_key(spelling) for spelling in spellings}
+    """One word per label, empty if it is missing.
+
+    `classes` decides a word's spelling, then `label_map`; any other is put in lower case.
+    """
     renamed = _by_key(label_map)
     given = {cell_key(word): word for word in (*renamed.values(), *classes)}
+    counts = Counter(filter(None, labels))
+    missing = _placeholders(counts, named={*renamed, *given})
+    keys = {spelling: cell_key(spelling) for spelling in sorted(counts.keys() - missing)}
     _refuse_numbers(sorted({*keys.values()} - renamed.keys() - given.keys()))
 
     word_of_key: dict[str, str] = {}
     for spelling, key in keys.items():  # Sorted, so that the order of rows has no say.
         word = renamed[key] if key in renamed else _plain(spelling)
         word_of_key.setdefault(key, given.get(cell_key(word), word))
-    words = [word_of_key[keys[label]] for label in labels]
+    words = [word_of_key[keys[label]] if label in keys else "" for label in labels]
 
     if unused := sorted(renamed.keys() - word_of_key.keys()):
         notify(f"The label map names {listing(unused)}, which the data does not have.")
@@ -38,7 +45,7 @@ def label_words(
     return words
 
 
-def _by_key(label_map: Mapping[Any, str]) -> dict[str, str]:
+def _by_key(label_map: Mapping[Any, Any]) -> dict[str, str]:
     if not isinstance(label_map, Mapping):
         raise NoirLensError('label_map is not a dict; write it as {0: "negative", 1: "positive"}.')
     renamed: dict[str, str] = {}
@@ -48,6 +55,16 @@ def _by_key(label_map: Mapping[Any, str]) -> dict[str, str]:
         if renamed.setdefault(cell_key(label), word) != word:
             raise NoirLensError(f"The label map gives {label!r} two words; keep one.")
     return renamed
+
+
+def _placeholders(counts: Counter[str], named: set[str]) -> set[str]:
+    """The labels that stand for no label. A frequent "NA" is a class, such as North America."""
+    rare = _MOST_MISSING_SHARE * counts.total()
+    keys = _PLACEHOLDERS - named
+    found = {label for label, count in counts.items() if count <= rare and cell_key(label) in keys}
+    if found:
+        notify(f"Reading {listing(sorted(found))} as no label; a label map can keep it as one.")
+    return found
 
 
 def _refuse_numbers(keys: Sequence[str]) -> None:
@@ -67,12 +84,12 @@ def _refuse_numbers(keys: Sequence[str]) -> None:
 
 def _plain(spelling: str) -> str:
     """Lower case, as a word follows "Answer:". A lone letter names an option and keeps its case."""
-    word = " ".join(spelling.split())
+    word = " ".join(spelling.replace("\u200b", "").split()).removesuffix(".") or spelling
     return word if len(word) == 1 else word.lower()
 
 
 def _point_out_strays(words: Sequence[str]) -> None:
-    counts = Counter(words)
+    counts = Counter(filter(None, words))
     strays = sorted(word for word, count in counts.items() if count == 1)
     if strays and len(words) >= _ROWS_TO_JUDGE_RARITY and len(counts) <= limits.MAX_LABELS:
         notify(f"The label(s) {listing(strays)} occur only once; check for a typing slip.")

@@ -33,12 +33,12 @@ def read_table(source: Any, allow_lines: bool = False) -> pd.DataFrame:
         table = _read_path(Path(source).expanduser(), allow_lines)
     else:
         raise NoirLensError(
-            f"Cannot read data from {first_line(ValueError(repr(source))):.40}; give a path, a "
+            f"Cannot read data from this {type(source).__name__}; give a path, a "
             "DataFrame or a Hugging Face Dataset, or use Task(texts, labels)."
         )
     if table.empty:
         raise NoirLensError(f"There are no rows in {source_name(source)!r}; add some examples.")
-    return table
+    return table.set_axis([str(name) for name in table.columns], axis=1)
 
 
 def source_name(source: Any) -> str:

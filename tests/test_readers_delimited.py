@@ -1,0 +1,205 @@
+"""CSV and TSV files, as people and spreadsheets save them."""
+
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from noir_lens import limits
+from noir_lens.messages import NoirLensError
+from noir_lens.readers import load_task, load_texts
+
+ROWS = [
+    ("Win £500, today", "spam"),
+    ('She said "café"; I went', "ham"),
+    ("Two lines,\nof spam", "spam"),
+    ("It’s at noon", "ham"),
+]
+HEADER = ("text", "label")
+
+
+def delimited(rows, **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows(rows)
+    return file.getvalue()
+
+
+def rows_of(task):
+    return list(zip(task.texts, task.labels, strict=True))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="data.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(content.encode(encoding))
+        return tmp_path / name
+
+    return write
+
+
+FORMS = {
+    "clean": delimited([HEADER, *ROWS]),
+    "semicolons": delimited([HEADER, *ROWS], delimiter=";"),
+    "Excel's hint": "sep=;\r\n" + delimited([HEADER, *ROWS], delimiter=";"),
+    "old Mac line ends": delimited([HEADER, *ROWS]).replace("\r\n", "\r"),
+    "no header": delimited(ROWS),
+    "no header, label first": delimited([row[::-1] for row in ROWS], delimiter="\t"),
+    "unknown names, spare columns": delimited((*row, "", "") for row in [("v1", "v2"), *ROWS]),
+    "title": delimited([("My data", ""), (), ("Exported", "May"), HEADER, *ROWS]),
+    "title, no header": delimited([("My data",), *ROWS]),
+    "empty rows": delimited([(), HEADER, ROWS[0], ("", ""), *ROWS[1:], (), ()]),
+    "header repeated": delimited([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
+    "pandas' index": delimited([("", *HEADER), *((i, *row) for i, row in enumerate(ROWS))]),
+    "pandas' numbers for a header": delimited([(0, 1), *ROWS]),
+    "spaces after commas": delimited([HEADER, *ROWS], quoting=csv.QUOTE_ALL).replace('","', '", "'),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_table_gives_the_same_rows(form, write):
+    task = load_task(write(FORMS[form], "inbox.csv"))
+    assert (task.name, rows_of(task)) == ("inbox", ROWS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_every_encoding_gives_the_same_rows_and_a_guess_is_said(encoding, write, caplog):
+    assert rows_of(load_task(write(FORMS["clean"], encoding=encoding))) == ROWS
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_utf8_that_looks_like_noise_or_names_another_encoding_is_still_utf8(write):
+    rows = [("charset=windows-1252 ¤§¶Ã©±\x1b\x07 ☃", "spam"), ("Привет 你好 👩‍💻 a\u2028b", "ham")]
+    assert rows_of(load_task(write(delimited([HEADER, *rows])))) == rows
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])
+def test_an_encoding_that_would_be_misread_is_refused(encoding, write):
+    content = "text,label\n" + "Привет как дела у тебя сегодня,ham\n" * 9
+    with pytest.raises(NoirLensError, match="save it as CSV UTF-8"):
+        load_task(write(content, encoding=encoding))
+
+
+def test_texts_that_look_like_something_else_stay_text(write):
+    texts = ("NA", "null", "None", "=1+1", "007", "1.0", "{text}", "<|endoftext|>", "C:\\new\\")
+    rows = [(text, "ab"[i % 2]) for i, text in enumerate(texts)]
+    assert load_task(write(delimited([HEADER, *rows]))).texts == texts
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Never closed', "plain one", '"Whole" and more', '"All in quotes"'],
+        ['"Opens here', "plain one", "plain two", 'closes at 5 feet 11"'],
+    ],
+)
+def test_stray_quotes_swallow_no_rows(texts, write, caplog):
+    rows = list(zip([*texts, "more here", "and here"], ["ham", "spam"] * 3, strict=True))
+    content = "".join(f"{label}\t{text}\n" for text, label in rows)
+    assert rows_of(load_task(write(content, "messages"))) == rows
+    assert "stray quotes" in caplog.text
+
+
+def test_a_stray_quote_leaves_well_quoted_rows_as_they_are(write):
+    content = FORMS["clean"] + '"Great" offer,spam\n'
+    assert rows_of(load_task(write(content))) == [*ROWS, ('"Great" offer', "spam")]
+
+
+def test_quoting_that_first_appears_late_in_a_file_is_honoured(write):
+    rows = [(f"plain text {i}", "ham") for i in range(5_000)] + ROWS
+    assert rows_of(load_task(write(delimited([HEADER, *rows])))) == rows
+
+
+def test_long_texts_full_of_separators_do_not_hide_the_real_one(write):
+    rows = [("a;b;c\td|e\n" * 20_000 + "end", "spam"), *ROWS]
+    assert rows_of(load_task(write(delimited([HEADER, *rows])))) == rows
+
+
+def test_a_header_of_two_tiers_is_read_from_the_lower(write):
+    rows = [(f"some text {i}", "ab"[i % 2]) for i in range(30)]
+    path = write(delimited([("Survey", "Coding"), ("Feedback", "Verdict"), *rows]))
+    assert rows_of(load_task(path, text="feedback")) == rows
+
+
+def test_skipped_rows_are_counted(write, caplog):
+    load_task(write("A title\n" + FORMS["empty rows"] + "no label\n"))
+    for count in ("1 title row", "4 empty row", "1 row(s) without"):
+        assert count in caplog.text
+
+
+def test_a_headerless_file_with_two_text_columns_asks_which(write):
+    path = write(delimited((i % 2, f"title no {i}", f"body no {i}") for i in range(6)))
+    with pytest.raises(NoirLensError, match=r"--text among .*'2' \('body no 0'\)"):
+        load_task(path)
+    assert load_task(path, text="2", label_map={0: "no", 1: "yes"}).texts[0] == "body no 0"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no rows"),
+        ("text,label\n", "no rows"),
+        ("text,label\na b,\nc d,\n", "Every row lacks"),
+        ("text\nhello there\nbye now\n", "one column"),
+        ("text,label\nhello,ham\nhi,ham\n", "only one class"),
+        ("text,label\nhi,ham\nwell, then,spam\nyo,ham\n", r"Row 3 \('well'.*quotes"),
+        ('text,label\nhi,ham\nyo,spam\n"cut off, in the mid', "Line 4 .* unmatched quote"),
+        ("0 dull , slow , long .\n1 a joy , truly .\n0 no .\n", "only a space"),
+        ("PK\x03\x04\0\0", "NUL bytes"),
+    ],
+)
+def test_a_file_that_cannot_be_read_gets_one_line_that_names_the_cause(content, message, write):
+    with pytest.raises(NoirLensError, match=message) as refusal:
+        load_task(write(content))
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_file_over_the_limit_is_refused_unread(write):
+    path = write("")
+    with path.open("wb") as file:
+        file.truncate(limits.MAX_FILE_BYTES + 1)
+    with pytest.raises(NoirLensError, match="over the limit"):
+        load_task(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("lines.txt", 'Well, yes\n\n"No", he said\n', {}),
+        ("one.csv", 'text\n"Well, yes"\n"""No"", he said"\n', {}),
+        ("typed.csv", 'Text\nWell, yes\n"No", he said\n', {}),
+        ("bare.csv", '"Well, yes"\n"""No"", he said"\n', {}),
+        ("named.csv", 'Notes\n"Well, yes"\n"""No"", he said"\n', {"text": "notes"}),
+        ("table.txt", 'id;message\n1;Well, yes\n2;"""No"", he said"\n', {}),
+        ("labelled", 'ham\tWell, yes\nham\t"No", he said\n', {"text": 1}),
+        ("list.json", '["Well, yes", "\\"No\\", he said"]', {}),
+    ],
+)
+def test_unlabelled_texts_are_read_whole(name, content, options, write):
+    assert load_texts(write(content, name), **options) == ["Well, yes", '"No", he said']
+
+
+def test_prose_in_a_file_called_csv_is_not_split_at_its_commas(write):
+    texts = ["Well, yes it is", "No, thank you", "Hello, how are you"]
+    assert load_texts(write("\n".join(texts))) == texts
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    texts=st.lists(st.text("ab c,;\t|\"'\\\né£’=1", max_size=20), min_size=4, max_size=12),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    line_end=st.sampled_from(["\n", "\r\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    order=st.sampled_from([1, -1]),
+)
+def test_any_table_survives_a_round_trip(
+    tmp_path_factory, texts, delimiter, quoting, line_end, encoding, order
+):
+    rows = [(f"{text}some plain words{text}", "AB"[i % 2]) for i, text in enumerate(texts)]
+    table = [row[::order] for row in [HEADER, *rows]]
+    content = delimited(table, delimiter=delimiter, quoting=quoting, lineterminator=line_end)
+    path = tmp_path_factory.getbasetemp() / "round_trip.csv"
+    path.write_bytes(content.encode(encoding))
+    assert rows_of(load_task(path)) == [(text.strip(), label) for text, label in rows]
