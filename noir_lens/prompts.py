@@ -63,7 +63,7 @@ class PromptFormat(Saved):
         """Each text's prompt, up to the token at which the labels part ways."""
         page = self._page(tokenizer)
         answers = [page + _gap(page) + label for label in self.classes]
-        samples = [self._fill(tokenizer, answer, ["x"])[0] for answer in answers]
+        samples = [self._fill(tokenizer, answer, ["the"])[0] for answer in answers]
         shared = len(commonprefix(samples))  # type: ignore[type-var]
         label_ids = self._label_ids(samples, shared)
 
@@ -135,7 +135,7 @@ class PromptFormat(Saved):
             for text, row in zip(texts, whole, strict=True)
         ]
         bos = tokenizer.bos_token_id
-        if not self.prepend_bos or bos is None or self.chat:  # a chat template holds its own
+        if not self.prepend_bos or bos is None:
             return rows
         return [row if row[:1] == [bos] else [bos, *row] for row in rows]
 

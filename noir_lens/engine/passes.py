@@ -1,0 +1,100 @@
+"""Running prompts through whichever engine is right for the model as it now stands."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from noir_lens.engine.packed import record_packed
+from noir_lens.engine.packing import batches
+from noir_lens.engine.plain import record_plain
+from noir_lens.engine.trace import Edit, Keep, Trace
+from noir_lens.messages import NoirLensError, first_line, notify, progress
+from noir_lens.model import Network
+from noir_lens.model.signature import notes_on
+from noir_lens.prompts import Prompts
+
+Engine = Callable[[Network, Prompts, Keep, Edit], Trace]
+
+
+def traces(
+    net: Network,
+    prompts: Prompts,
+    keep: Keep,
+    *,
+    together: Sequence[int] = (),
+    edit: Edit | None = None,
+) -> Iterator[tuple[list[int], Trace]]:
+    """Row numbers and their trace, batch by batch. Call it inside `net.evaluating()`.
+
+    If rows are named in `together`, they come first as one trace, and only it can be replayed.
+    """
+    engine = choose_engine(net, prompts)
+    rest = sorted(set(range(len(prompts.tokens))) - set(together))
+    jobs = [(list(together), keep)] if together else []
+    if rest:
+        groups = batches(prompts.take(rest).tokens, net.device)
+        kept = Keep(keep.heads) if together else keep
+        jobs += [([rest[i] for i in group], kept) for group in groups]
+    with progress("Reading", len(prompts.tokens), "example") as bar:
+        for rows, kept in jobs:
+            trace = engine(net, prompts.take(rows), kept, (edit or Edit()).take(rows))
+            if not trace.resid.isfinite().all():
+                raise NoirLensError(
+                    f"{net.name} overflows on these prompts; load it in bfloat16 or float32."
+                )
+            yield rows, trace
+            bar.update(len(rows))
+
+
+def choose_engine(net: Network, prompts: Prompts) -> Engine:
+    """The packed engine, once it has matched a plain pass of a prompt as long as any here."""
+    lengths = [len(tokens) for tokens in prompts.tokens]
+    longest = prompts.take([lengths.index(max(lengths))])
+    if net.has_user_hooks():  # they may index by position, so they get whole prompts
+        _checked_plain_pass(net, longest, Edit())
+        return record_plain
+    notes = notes_on(net)
+    if notes.get("packs", True) and notes.get("checked_length", 0) < max(lengths):
+        mismatch = _replay_mismatch(net, longest)
+        notes |= {"packs": mismatch is None, "checked_length": max(lengths)}
+        if mismatch:
+            notify(f"Using full passes, which are slower: on {net.name}, replay {mismatch}.")
+    return record_packed if notes["packs"] else record_plain
+
+
+def _replay_mismatch(net: Network, prompt: Prompts) -> str | None:
+    edit = Edit({0: torch.linspace(-0.1, 0.1, net.d_model)})
+    expected = _checked_plain_pass(net, prompt, edit)
+    try:
+        replayed = record_packed(net, prompt, Keep(replay_from=0), Edit()).what_if([edit])[0]
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return f"failed ({first_line(error)})"
+    return None if _agree(net, replayed, expected) else "does not match a plain pass"
+
+
+def _checked_plain_pass(net: Network, prompt: Prompts, edit: Edit) -> Tensor:
+    """One prompt's final stream, having checked that the lens turns it into the model's logits."""
+    finals: list[Tensor] = []
+
+    def read(stream: Tensor) -> None:
+        finals.append(stream[:, -1].float().cpu())
+
+    def add(stream: Tensor) -> Tensor:
+        edited = stream.clone()
+        edited[:, -1] += edit.stream.get(0, torch.zeros(())).to(stream)
+        return edited
+
+    with net.on_stream(0, add), net.on_stream(net.n_layers, read):
+        logits = net.forward(torch.tensor(prompt.tokens, device=net.device))[:, -1].float().cpu()
+    if logits.isfinite().all() and not _agree(net, net.logits(finals[0]), logits):
+        raise NoirLensError(
+            f"{net.name} changes its logits after the last block in a way that the lens cannot "
+            "follow; remove any hook that edits the final norm or logits, or use another model."
+        )
+    return finals[0]
+
+
+def _agree(net: Network, ours: Tensor, theirs: Tensor) -> bool:
+    tolerance = max(5e-4, 16 * torch.finfo(net.embedding.dtype).eps)
+    return bool((ours - theirs).norm() <= tolerance * theirs.norm())

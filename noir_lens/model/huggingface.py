@@ -1,0 +1,75 @@
+"""A plain Hugging Face causal model, steered without TransformerLens."""
+
+from typing import Any
+
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from noir_lens.messages import NoirLensError
+from noir_lens.model.steerable import CallHook, Hook, Steerable, on_output
+
+_ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
+_PROJECTION_NAMES = ("o_proj", "c_proj", "dense", "out_proj")
+
+
+class HuggingFace(Steerable):
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        self.model = model
+        self.name = config.name_or_path or type(model).__name__
+        self.n_heads = config.num_attention_heads
+        stacks = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
+        self.blocks = list(next((s for s in stacks if len(s) == config.num_hidden_layers), []))
+        if not self.blocks:
+            raise self._unfamiliar()
+
+    @property
+    def embedding(self) -> Float[Tensor, "vocab d_embed"]:
+        return self.model.get_input_embeddings().weight
+
+    def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle:
+        return _on_input(self.blocks[layer], hook)
+
+    def on_resid_post(self, layer: int, hook: Hook) -> RemovableHandle:
+        return on_output(self.blocks[layer], hook)
+
+    def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
+        for path, module in self.blocks[layer].named_modules():
+            parts = path.split(".")
+            if parts[0] in _ATTENTION_NAMES and parts[-1] in _PROJECTION_NAMES:
+                return _on_input(module, hook)
+        raise self._unfamiliar()
+
+    def on_call(self, hook: CallHook) -> RemovableHandle:
+        return on_decoder_call(self.model, hook)
+
+    def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        return self.model(tokens, use_cache=False).logits
+
+    def _unfamiliar(self) -> NoirLensError:
+        return NoirLensError(
+            f"Cannot find the blocks and attention heads of {self.name}; "
+            "load it with noir_lens.load_model instead."
+        )
+
+
+def on_decoder_call(model: Any, hook: CallHook) -> RemovableHandle:
+    def call(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+        mask, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
+        if mask is not None and getattr(mask, "ndim", None) != 2:
+            raise NoirLensError(
+                "Steering finds the answer position from a [batch, position] attention mask; "
+                "pass one, and leave the cache implementation at its default."
+            )
+        hook(mask, 0 if cache is None else int(cache.get_seq_length()))
+
+    return model.get_decoder().register_forward_pre_hook(call, with_kwargs=True)
+
+
+def _on_input(module: nn.Module, hook: Hook) -> RemovableHandle:
+    def call(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        replacement = hook(args[0])
+        return None if replacement is None else (replacement, *args[1:])
+
+    return module.register_forward_pre_hook(call)

@@ -1,0 +1,161 @@
+"""What looking inside needs of a TransformerLens model, whichever class it has."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from noir_lens.model.kernels import fast_kernels
+from noir_lens.model.steerable import Hook, Steerable, on_output
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries, keys and values, each `[token, head, d_head]`, to the heads' outputs."""
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    """How one layer turns queries and keys into scores."""
+
+    scale: float
+    soft_cap: float | None
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Loose tokens on their way into the first block."""
+
+    stream: Float[Tensor, "token d_model"]
+    positions: Int[Tensor, " token"]
+    block_arguments: Sequence[Any] = ()
+
+
+class Network(Steerable):
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.name = str(model.cfg.model_name)
+        self.blocks = list(model.blocks)
+        self.n_heads: int = model.cfg.n_heads
+        self.d_head: int = model.cfg.d_head
+        self.d_model: int = model.cfg.d_model
+
+    @abstractmethod
+    def embed(self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> Embedded:
+        """Embed tokens that need not belong to one prompt."""
+
+    @abstractmethod
+    def attention_rule(self, layer: int) -> AttentionRule: ...
+
+    @abstractmethod
+    def norm_after_attention(self, layer: int) -> nn.Module | None:
+        """The norm between the heads and the stream, in the models that have one."""
+
+    @abstractmethod
+    def _call_block(self, layer: int, stream: Tensor, embedded: Embedded, rows: Tensor) -> Tensor:
+        """Run a block on `[token, 1, d_model]`, which holds these rows of `embedded`."""
+
+    @abstractmethod
+    def _finish_logits(self, logits: Tensor) -> Tensor:
+        """What the model does after unembedding, such as a soft cap."""
+
+    def _rotate(self, layer: int, vectors: Tensor, positions: Tensor) -> Tensor:
+        """Apply rotary positions, unless `_call_block` has."""
+        return vectors
+
+    def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        return self.model(tokens, attention_mask=torch.ones_like(tokens))
+
+    def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle:
+        return on_output(self.blocks[layer].hook_resid_pre, hook)
+
+    def on_resid_post(self, layer: int, hook: Hook) -> RemovableHandle:
+        return on_output(self.blocks[layer].hook_resid_post, hook)
+
+    def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
+        return on_output(self.blocks[layer].attn.hook_z, hook)
+
+    def step(
+        self,
+        layer: int,
+        stream: Float[Tensor, "token d_model"],
+        embedded: Embedded,
+        rows: Int[Tensor, " token"],
+        attend: Attend,
+    ) -> Float[Tensor, "token d_model"]:
+        """Run one block on loose tokens, with `attend` in place of the model's own attention.
+
+        Each token goes in as a prompt of its own, so the model does all that is particular to it
+        (norms, projections, rotary positions, the MLP), and the caller decides who sees whom.
+        """
+        attention = self.blocks[layer].attn
+        seen: dict[str, Tensor] = {}
+
+        def keep(name: str) -> Hook:
+            return lambda x: seen.update({name: x.reshape(len(stream), -1, self.d_head)})
+
+        def replace_z(z: Tensor) -> Tensor:
+            positions = embedded.positions[rows]
+            queries, keys = (self._rotate(layer, seen[name], positions) for name in "qk")
+            # A token that attends only to itself gets its own value back.
+            values = z.reshape(queries.shape)[:, :: self.n_heads // keys.shape[1]]
+            return attend(queries.to(z.dtype), keys.to(z.dtype), values).reshape(z.shape)
+
+        handles = [self.on_z(layer, replace_z)]
+        try:
+            for name in "qk":  # the rotated one fires later, where there is one
+                for point in (f"hook_{name}", f"hook_rot_{name}"):
+                    with suppress(AttributeError):
+                        handles.append(on_output(getattr(attention, point), keep(name)))
+            with fast_kernels():
+                return self._call_block(layer, stream[:, None], embedded, rows)[:, 0]
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
+        return self.blocks[layer].attn.W_O.detach().float().cpu()
+
+    def output_bias(self, layer: int) -> Float[Tensor, " d_model"]:
+        bias = self.blocks[layer].attn.b_O
+        return torch.zeros(self.d_model) if bias is None else bias.detach().float().cpu()
+
+    @property
+    def final_norm(self) -> nn.Module | None:
+        return getattr(self.model, "ln_final", None)
+
+    def normalise(
+        self, norm: nn.Module | None, stream: Float[Tensor, "*row d_model"]
+    ) -> Float[Tensor, "*row d_model"]:
+        """Put each row through one of the model's norms, out of sight of the user's hooks."""
+        if norm is None:
+            return stream.float()
+        device = next(norm.parameters(), stream).device
+        rows = stream.reshape(-1, 1, self.d_model).to(device, self.embedding.dtype)
+        with self.without_user_hooks(norm):
+            return norm(rows).reshape(stream.shape).to(stream.device, torch.float32)
+
+    def unembedding(self, token_ids: Sequence[int]) -> Float[Tensor, "label d_model"]:
+        return self.model.unembed.W_U.detach().T[list(token_ids)].float().cpu()
+
+    def logits(
+        self, stream: Float[Tensor, "*row d_model"], token_ids: Sequence[int] | None = None
+    ) -> Float[Tensor, "*row token"]:
+        """The logit lens: the model's own way from stream to logits, of some tokens or all."""
+        normalised = self.normalise(self.final_norm, stream)
+        weight, bias = self.model.unembed.W_U.detach().T, self.model.unembed.b_U.detach()
+        if token_ids is not None:
+            weight, bias = weight[list(token_ids)].float(), bias[list(token_ids)].float()
+        with fast_kernels():
+            logits = nn.functional.linear(normalised.to(weight), weight, bias.to(weight))
+        return self._finish_logits(logits.float()).to(stream.device)
+
+
+def soft_cap_of(setting: float | None) -> float | None:
+    """TransformerLens stores "no cap" as -1."""
+    return float(setting) if setting and setting > 0 else None

@@ -1,0 +1,148 @@
+"""What steering needs of a model: a few places to hook, and ways to leave it as it was."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+Hook = Callable[[Tensor], Tensor | None]
+"""Given an activation, returns its replacement, or `None` to leave it."""
+
+CallHook = Callable[[Tensor | None, int], None]
+"""Given a forward call's attention mask, if any, and the number of tokens already cached."""
+
+# Hooks from these modules are plumbing. Any other hook is the user's.
+_PLUMBING = ("transformer_lens.model_bridge.", "transformers.", "accelerate.", "torch.")
+
+
+class Stop(Exception):
+    """Raised by a hook to end a forward pass once all that is wanted has been seen."""
+
+
+class Steerable(ABC):
+    """A decoder-only model. Layer `n_layers` stands for the stream after the last block."""
+
+    model: Any
+    name: str
+    blocks: Sequence[Any]
+    n_heads: int
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    @abstractmethod
+    def embedding(self) -> Float[Tensor, "vocab d_embed"]: ...
+
+    @abstractmethod
+    def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle: ...
+
+    @abstractmethod
+    def on_resid_post(self, layer: int, hook: Hook) -> RemovableHandle: ...
+
+    @abstractmethod
+    def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
+        """Hook the heads' outputs. Their head axes may or may not be flattened into one."""
+
+    @abstractmethod
+    def on_call(self, hook: CallHook) -> RemovableHandle:
+        """Hook the start of every forward pass, however it was asked for."""
+
+    @abstractmethod
+    def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        """An ordinary call on unpadded prompts."""
+
+    def on_stream(self, layer: int, hook: Hook) -> RemovableHandle:
+        """Hook the stream as it enters a layer."""
+        if layer == self.n_layers:
+            return self.on_resid_post(layer - 1, hook)
+        return self.on_resid_pre(layer, hook)
+
+    def run_blocks(self, tokens: Sequence[int]) -> None:
+        """An ordinary call on one prompt, for its hooks' sake: nothing is unembedded."""
+        with self.on_stream(self.n_layers, _stop), suppress(Stop):
+            self.forward(torch.tensor([tokens], device=self.device))
+
+    def modules(self) -> list[nn.Module]:
+        return list(self.model.modules())
+
+    def has_user_hooks(self) -> bool:
+        return any(_user_hooks(table) for table in _hook_tables(self.modules()))
+
+    @contextmanager
+    def without_user_hooks(self, within: nn.Module | None = None) -> Iterator[None]:
+        """Set the user's hooks aside, on one module or all, then put them back in their order."""
+        modules = self.modules() if within is None else list(within.modules())
+        with ExitStack() as stack:
+            for table in filter(_user_hooks, _hook_tables(modules)):
+                stack.callback(_restore, table, dict(table))
+                for key in _user_hooks(table):
+                    del table[key]
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout, gradients or inference mode for now; each module's mode is restored."""
+        training = [module for module in self.modules() if module.training]
+        try:
+            for module in training:
+                vars(module)["training"] = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                vars(module)["training"] = True
+
+
+def on_output(module: nn.Module, hook: Hook) -> RemovableHandle:
+    """Hook a module's output, or the first of them. The handle is a context manager."""
+
+    def call(_module: nn.Module, _args: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return hook(output)
+        replacement = hook(output[0])
+        return None if replacement is None else (replacement, *output[1:])
+
+    return module.register_forward_hook(call)
+
+
+@contextmanager
+def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Give one object, and not its class, another attribute for now."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    try:
+        own[name] = replacement
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def _stop(_: Tensor) -> None:
+    raise Stop
+
+
+def _hook_tables(modules: list[nn.Module]) -> list[dict[int, Any]]:
+    return [table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table]
+
+
+def _user_hooks(table: dict[int, Any]) -> list[int]:
+    homes = {key: getattr(hook, "__module__", None) or "" for key, hook in table.items()}
+    return [key for key, home in homes.items() if not home.startswith(_PLUMBING)]
+
+
+def _restore(table: dict[int, Any], before: dict[int, Any]) -> None:
+    merged = before | dict(table)
+    table.clear()
+    table.update(merged)

@@ -1,0 +1,67 @@
+import pytest
+import tiny
+import torch
+
+from noir_lens.engine import Edit, Keep, packing
+from noir_lens.engine.packed import record_packed
+from noir_lens.engine.passes import choose_engine
+from noir_lens.engine.plain import record_plain
+from noir_lens.model import network
+
+EVERYTHING = Keep(heads=True, replay_from=0, everywhere=True)
+
+
+def adding(addition, positions):
+    def hook(activation, hook):
+        activation = activation.clone()
+        activation[:, positions] += addition
+        return activation
+
+    return hook
+
+
+@pytest.mark.parametrize("engine", [record_packed, record_plain])
+@pytest.mark.parametrize("name", tiny.EVERY_MODEL)
+def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
+    monkeypatch.setitem(packing._TOKENS_PER_BATCH, "cpu", 8)  # several batches, and chunks of edits
+    model, task = tiny.model(name), tiny.task(6)
+    net, prompts = network(model), task.prompts(model)
+    assert min(map(len, prompts.tokens)) > tiny.WINDOW
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, net.d_model, generator=generator)
+    dz = torch.randn(net.n_heads, net.d_head, generator=generator)
+    pre, last, every = "blocks.{}.hook_resid_pre".format, -1, slice(None)
+    cases = [
+        (Edit({3: a}), [("blocks.2.hook_resid_post", adding(a, last))]),
+        (Edit({1: a}, everywhere=True), [(pre(1), adding(a, every))]),
+        (Edit(), []),
+        (Edit({0: a, 2: b}), [(pre(0), adding(a, last)), (pre(2), adding(b, last))]),
+        (Edit(z={1: dz}), [("blocks.1.attn.hook_z", adding(dz, last))]),
+        (Edit({3: b}, everywhere=True), [("blocks.2.hook_resid_post", adding(b, every))]),
+        (Edit({1: b}), [(pre(1), adding(b, last))]),
+    ]
+    with net.evaluating():
+        assert choose_engine(net, prompts) is record_packed
+        trace = engine(net, prompts, EVERYTHING, Edit())
+        replayed = net.logits(trace.what_if([edit for edit, _ in cases]), prompts.label_ids)
+    for logits, (_, hooks) in zip(replayed, cases, strict=True):
+        expected = tiny.label_logits(model, task, fwd_hooks=hooks)
+        torch.testing.assert_close(logits, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", tiny.EVERY_MODEL)
+def test_the_record_holds_what_transformer_lens_caches(name):
+    model, task = tiny.model(name), tiny.task(5)
+    net, prompts = network(model), task.prompts(model)
+    before, after = prompts.frame
+    with net.evaluating():
+        trace = record_packed(net, prompts, Keep(heads=True), Edit())
+    for row, tokens in enumerate(prompts.tokens):
+        assert model.tokenizer.decode(tokens[before:-after]).strip() == task.texts[row]
+        _, cache = model.run_with_cache(torch.tensor([tokens]))
+        for layer in range(net.n_layers):
+            z = cache[f"blocks.{layer}.attn.hook_z"][0]
+            views = torch.stack([z[-1], z[before:-after].mean(0), z[-after:].mean(0)])
+            resid = cache[f"blocks.{layer}.hook_resid_post"][0, -1]
+            torch.testing.assert_close(trace.views[row, :, layer], views, atol=2e-5, rtol=1e-4)
+            torch.testing.assert_close(trace.resid[row, layer], resid, atol=2e-5, rtol=1e-4)
