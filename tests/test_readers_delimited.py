@@ -122,6 +122,11 @@ def test_a_header_of_two_tiers_is_read_from_the_lower(write):
     assert rows_of(load_task(path, text="feedback")) == rows
 
 
+def test_a_long_first_text_with_a_label_of_its_own_is_not_a_header(write):
+    rows = [("a text that goes on " * 5 + "and on", "rare"), *ROWS]
+    assert rows_of(load_task(write(delimited(rows)))) == rows
+
+
 def test_skipped_rows_are_counted(write, caplog):
     load_task(write("A title\n" + FORMS["empty rows"] + "no label\n"))
     for count in ("1 title row", "4 empty row", "1 row(s) without"):
@@ -197,7 +202,8 @@ def test_prose_in_a_file_called_csv_is_not_split_at_its_commas(write):
 def test_any_table_survives_a_round_trip(
     tmp_path_factory, texts, delimiter, quoting, line_end, encoding, order
 ):
-    rows = [(f"{text}some plain words{text}", "AB"[i % 2]) for i, text in enumerate(texts)]
+    # "é " is not valid UTF-8 in Windows-1252, so the bytes never have two readings.
+    rows = [(f"{text}some café words{text}", "AB"[i % 2]) for i, text in enumerate(texts)]
     table = [row[::order] for row in [HEADER, *rows]]
     content = delimited(table, delimiter=delimiter, quoting=quoting, lineterminator=line_end)
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"

@@ -14,6 +14,8 @@ from noir_lens.readers.columns import USUAL_NAMES
 
 _MOST_TITLE_ROWS = 20
 _SAMPLE_ROWS = 1_000
+_WORDS_IN_A_NAME = 3
+_WORDS_IN_A_SURVEY_QUESTION = 12
 
 Rows = Sequence[Sequence[Any]]
 Keys = tuple[str, ...]
@@ -65,9 +67,11 @@ def _find_start(rows: list[Keys]) -> tuple[int, bool]:
             return i, True
     if len(above_data) < len(candidates) and len(rows) > _MOST_TITLE_ROWS:
         # With this many rows every label repeats, so these are titles or tiers of the header.
-        short = [i for i in above_data if all(name.count(" ") < 3 for name in rows[i])]
-        return max(short, default=candidates[0]), bool(above_data)
-    return candidates[0], bool(above_data)
+        short = [i for i in above_data if _most_words(rows[i]) <= _WORDS_IN_A_NAME]
+        if short:
+            return short[-1], True
+    first = candidates[0]
+    return first, bool(above_data) and _most_words(rows[first]) <= _WORDS_IN_A_SURVEY_QUESTION
 
 
 def _is_surely_header(row: Keys, labels: set[tuple[int, str]]) -> bool:
@@ -84,6 +88,10 @@ def _repeated_cells(rows: list[Keys]) -> set[tuple[int, str]]:
     variety = Counter(column for column, _ in counts)
     most = 2 * limits.MAX_LABELS
     return {cell for cell, count in counts.items() if count > 1 and variety[cell[0]] <= most}
+
+
+def _most_words(row: Keys) -> int:
+    return max(len(cell.split()) for cell in row)
 
 
 def _filled(cells: Sequence[Any]) -> int:
