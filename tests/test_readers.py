@@ -112,6 +112,10 @@ def test_spellings_of_a_label_are_one_label_whatever_the_order(order):
     assert labelled(labels).labels[::order] == ("spam",) * 4 + ("ham", "not sure")
 
 
+def test_an_accent_is_the_same_in_one_character_or_two():
+    assert labelled(["ne\u0301gatif", "n\u00e9gatif", "bon"]).classes == ("bon", "n\u00e9gatif")
+
+
 def test_lone_letters_keep_their_case():
     assert labelled(["a", "A", "B", "C"]).labels == ("A", "A", "B", "C")
     assert labelled(["a", "b"]).labels == ("a", "b")

@@ -1,5 +1,6 @@
 """From labels as they were typed to the words that the model should answer."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -84,7 +85,8 @@ def _refuse_numbers(keys: Sequence[str]) -> None:
 
 def _plain(spelling: str) -> str:
     """Lower case, as a word follows "Answer:". A lone letter names an option and keeps its case."""
-    word = " ".join(spelling.replace("\u200b", "").split()).removesuffix(".") or spelling
+    composed = unicodedata.normalize("NFC", spelling).replace("\u200b", "")
+    word = " ".join(composed.split()).removesuffix(".") or spelling
     return word if len(word) == 1 else word.lower()
 
 
