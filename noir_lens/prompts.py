@@ -43,6 +43,10 @@ class PromptFormat(Saved):
     context: int | None = None
     """The most tokens that the model takes."""
 
+    def options(self) -> dict[str, Any]:
+        """This format as keywords of `Task`."""
+        return {name: value for name, value in vars(self).items() if name != "context"}
+
     def for_model(self, model: Any) -> "PromptFormat":
         """This format with every open choice made as a TransformerLens model would have it."""
         has_chat = bool(getattr(tokenizer_of(model), "chat_template", None))
@@ -81,13 +85,13 @@ class PromptFormat(Saved):
         n_cut = sum(len(short) < len(text) for short, text in zip(fitted, texts, strict=True))
         return Prompts(tokens, label_ids, (before, after), n_cut)
 
-    def cut(self, tokenizer: Any, texts: Sequence[str]) -> list[str]:
-        """The texts, each shortened to `max_text_tokens` and to what the model has room for."""
+    def cut(self, tokenizer: Any, texts: Sequence[str], reserve: int = 0) -> list[str]:
+        """The texts, cut to `max_text_tokens` and to the model's room less `reserve` tokens."""
         limit = self.max_text_tokens
         if self.context:
             page = self._page(tokenizer)
             taken = len(self._fill(tokenizer, f"{page} {max(self.classes, key=len)}", [""])[0])
-            limit = min(limit, (self.context - taken) // page.count(SLOT) - _SEAM_TOKENS)
+            limit = min(limit, (self.context - taken) // page.count(SLOT) - _SEAM_TOKENS - reserve)
             if limit < 1:
                 raise NoirLensError(
                     f"The template takes {taken} of the model's {self.context} tokens and leaves "

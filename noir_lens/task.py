@@ -19,7 +19,8 @@ class Task:
 
     `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`.
     Without a template, one is built from the label words, in the model's chat format if it has
-    one. `classes` orders every label axis, and is the sorted labels unless given.
+    one. `classes` orders every label axis, and is the sorted labels unless given. A subset keeps
+    the `class_shares` of the data that it came from.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Task:
         order = tuple(sorted(set(self.labels)) if classes is None else classes)
         self.format = PromptFormat(order, template, chat, prepend_bos, max_text_tokens)
         self._check()
+        self.class_shares = np.bincount(self.targets, minlength=len(order)) / max(len(self), 1)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -73,9 +75,14 @@ class Task:
 
     def replace(self, **changes: Any) -> "Task":
         """A copy with some of the constructor's arguments changed."""
-        current = vars(self.format) | {"texts": self.texts, "labels": self.labels}
-        del current["context"]
-        return Task(**{**current, "name": self.name, **changes})
+        current = {"texts": self.texts, "labels": self.labels, "name": self.name}
+        copy = Task(**current | self.format.options() | changes)
+        if copy.classes == self.classes:
+            copy.class_shares = self.class_shares
+        return copy
+
+    def in_format(self, prompt_format: PromptFormat) -> "Task":
+        return self.replace(**prompt_format.options())
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({"text": self.texts, "label": self.labels})

@@ -1,0 +1,1 @@
+"""Commands for the experiments of the paper."""

@@ -1,0 +1,107 @@
+"""Options that several commands share, and the objects that they describe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from noir_lens.cli.app import app
+from noir_lens.messages import NoirLensError, log
+
+if TYPE_CHECKING:
+    from noir_lens.task import Task
+
+Seed = Annotated[int, Option(min=0, help="Decides the split and every other draw.")]
+TrainSize = Annotated[int, Option(help="Class-balanced examples to train on.")]
+MaxHeldOut = Annotated[int, Option(help="Score at most this many examples, balanced by class.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
+TextColumn = Annotated[str | None, Option(help="The column of texts: a name, or a number from 0.")]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    data: Annotated[str, Argument(help="A file or folder, hf:NAME, or built-in spam or sentiment.")]
+    text: TextColumn = None
+    label: Annotated[str | None, Option(help="The column of labels.")] = None
+    label_map: Annotated[str | None, Option(help="Words for labels: 0=negative,1=positive")] = None
+    template: Annotated[
+        str | None, Option(help="The prompt, with {text} in it. \\n is a new line.")
+    ] = None
+    chat: Annotated[bool | None, Option(help="Put the prompt in the model's chat format.")] = None
+    max_text_tokens: Annotated[int | None, Option(help="Cut texts here.  [default: 512]")] = None
+
+    def load(self, **task_options: Any) -> "Task":
+        from noir_lens.readers import load_task
+
+        given = {
+            "template": self.template and self.template.replace("\\n", "\n"),
+            "chat": self.chat,
+            "max_text_tokens": self.max_text_tokens,
+        }
+        options = task_options | {name: value for name, value in given.items() if value is not None}
+        columns: dict[str, Any] = {"text": self.text, "label": self.label}
+        return load_task(self.data, label_map=self._label_map(), **columns, **options)
+
+    def _label_map(self) -> dict[str, str] | None:
+        if self.label_map is None:
+            return None
+        pairs = [
+            [side.strip() for side in pair.split("=", 1)] for pair in self.label_map.split(",")
+        ]
+        if not all(len(pair) == 2 and all(pair) for pair in pairs):
+            raise NoirLensError(
+                f"Cannot read --label-map {self.label_map!r}; write it as 0=negative,1=positive."
+            )
+        return dict(pairs)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        str | None,
+        Option(help="A hub name or a folder.  [default: gpt2, or a saved steering's own]"),
+    ] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, or auto for all GPUs.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    load_in_4bit: Annotated[bool, Option("--4bit", help="Quantise with bitsandbytes.")] = False
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the model's own code from the hub.")
+    ] = False
+
+    def load(self, default: str = "gpt2") -> Any:
+        options = dict(vars(self))
+        name = options.pop("model") or default
+        log.info(f"Loading {name}.")
+        from noir_lens.model.loading import load_model
+
+        return load_model(name, **options)
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Register a command. A parameter that is a dataclass becomes one option per field."""
+    declared = signature(function).parameters
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in declared.items() if is_dataclass(p.annotation)
+    }
+    parameters = [
+        parameter.replace(kind=Parameter.KEYWORD_ONLY)
+        for name, own in declared.items()
+        for parameter in (signature(groups[name]).parameters.values() if name in groups else [own])
+    ]
+
+    @wraps(function)
+    def run(**given: Any) -> None:
+        made = {
+            name: group(**{field.name: given.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        function(**made, **given)
+
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command()(run)
+    return function

@@ -1,0 +1,70 @@
+"""From a model and a few labelled examples to a steering."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from noir_lens.deep_noir import Settings, deep_noir
+from noir_lens.engine import Keep
+from noir_lens.findings import Discovery
+from noir_lens.injections import with_injected_copies
+from noir_lens.messages import NoirLensError, check_choice, listing
+from noir_lens.model import network
+from noir_lens.recording import Recording, record_keeping
+from noir_lens.relay import relay
+from noir_lens.task import Task
+
+METHODS = ("deep-noir", "relay")
+
+
+def discover(
+    model: Any,
+    train: Task,
+    *,
+    method: str = "deep-noir",
+    seed: int = 0,
+    harden: bool = False,
+    recording: Recording | None = None,
+    **options: Any,
+) -> Discovery:
+    """Find the steering that makes the model answer `train` best.
+
+    `method="deep-noir"` finds a constant vector, and takes the `options` of `deep_noir.Settings`:
+    `mask`, `positions`, `rounds` and more. `method="relay"` finds an edit that depends on the
+    input. `harden=True` also fits on copies of the texts that ask for some label. A `recording`
+    from `record` saves the pass over `train`, and brings its own seed.
+    """
+    check_choice("method", method, METHODS)
+    if method == "relay" and options:
+        raise NoirLensError(f"The relay has no option {listing(options)}; leave it out.")
+    options |= {"seed": seed, "harden": harden, "recording": recording}
+    (found,), _ = discover_each(model, train, (method,), **options)
+    return found
+
+
+def discover_each(
+    model: Any,
+    train: Task,
+    methods: tuple[str, ...],
+    *,
+    seed: int = 0,
+    harden: bool = False,
+    recording: Recording | None = None,
+    **options: Any,
+) -> tuple[list[Discovery], Recording]:
+    """Several methods' discoveries, and the one recording that they share."""
+    for option in options:
+        check_choice("option", option, [field.name for field in fields(Settings)])
+    settings, net = Settings(**options), network(model)
+    everywhere = settings.positions == "all"
+    if recording is not None:
+        recording.check_fits(model, train)
+        if harden or everywhere > recording.keep.everywhere:
+            raise NoirLensError(
+                "This recording lacks what harden=True or positions='all' needs; leave it out."
+            )
+    else:
+        keep = Keep(True, 0 if "deep-noir" in methods else net.n_layers - 1, everywhere)
+        task, groups = with_injected_copies(model, train, seed) if harden else (train, None)
+        recording = replace(record_keeping(net, task, keep, seed), train=train, groups=groups)
+    found = [relay(recording) if m == "relay" else deep_noir(recording, settings) for m in methods]
+    return list(found), recording

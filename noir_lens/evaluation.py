@@ -1,0 +1,284 @@
+"""Scoring a model's own answers, steered or not, and labelling new texts with them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from scipy.special import softmax
+from torch import Tensor
+
+from noir_lens import plots, stats
+from noir_lens.engine import Keep, Trace, traces
+from noir_lens.findings import Discovery
+from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.model import Network, network
+from noir_lens.prompts import SLOT, PromptFormat, Prompts
+from noir_lens.result import Result
+from noir_lens.steering import Steering
+from noir_lens.task import Task, checked_texts, digests, prompts_for
+
+Observer = Callable[[list[int], Trace], None]
+"""Shown each batch's row numbers and unsteered trace, so that one pass can serve it too."""
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Evaluation(Result):
+    """Answers to a task, and how good they are. Shares run from 0 to 1."""
+
+    classes: tuple[str, ...]
+    targets: Int[np.ndarray, " example"]
+    logits: Float[np.ndarray, "example label"]
+    class_shares: Float[np.ndarray, " label"]
+    """As in the data before it was split or sampled."""
+    n_seen: int = 0
+    """How many of the examples the steering was fitted on."""
+    n_cut: int = 0
+    answer_mass: float = np.nan
+    """The labels' mean share of the whole vocabulary's probability."""
+    top_is_label: float = np.nan
+    """How often the likeliest token of the whole vocabulary is a label."""
+    kl: float = np.nan
+    """Mean KL(unsteered || steered) over the tokens that are not labels, in nats."""
+    unrelated_kl: float = np.nan
+    """Mean KL(unsteered || steered) for the next token of text unrelated to the task."""
+
+    @property
+    def held_out(self) -> bool:
+        return not self.n_seen
+
+    @property
+    def predictions(self) -> list[str]:
+        return [self.classes[i] for i in self.logits.argmax(-1)]
+
+    @property
+    def correct(self) -> Bool[np.ndarray, " example"]:
+        return self.logits.argmax(-1) == self.targets
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.correct.mean())
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return float(stats.balanced_accuracy(self.logits, self.targets))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of the balanced accuracy."""
+        return stats.wilson(self.balanced_accuracy, stats.effective_size(self.targets))
+
+    @property
+    def auroc(self) -> float:
+        return float(stats.auroc(self.logits, self.targets))
+
+    @property
+    def confusion(self) -> pd.DataFrame:
+        """Counts, with a row for each true label and a column for each answer."""
+        one_hot = np.eye(len(self.classes), dtype=int)
+        counts = one_hot[self.targets].T @ one_hot[self.logits.argmax(-1)]
+        labels, answers = (pd.Index(self.classes, name=name) for name in ("label", "answer"))
+        return pd.DataFrame(counts, labels, answers)
+
+    def overview(self) -> pd.DataFrame:
+        """Each class's recall, and its precision at `class_shares`."""
+        counts = self.confusion
+        rates = counts.div(counts.sum(axis=1), axis=0)
+        expected = rates.mul(self.class_shares, axis=0)
+        columns = {"label": self.classes, "examples": counts.sum(axis=1), "recall": np.diag(rates)}
+        columns["precision"] = np.diag(expected) / expected.sum(axis=0, skipna=False)
+        return pd.DataFrame({name: np.asarray(column) for name, column in columns.items()})
+
+    @property
+    def precision(self) -> dict[str, float]:
+        """Each class's precision on data with `class_shares`; NaN if it is never the answer."""
+        return dict(zip(self.classes, self.overview()["precision"], strict=True))
+
+    def measures(self) -> dict[str, float]:
+        """Every measure that is one number."""
+        low, high = self.interval
+        names = ("accuracy", "auroc", "answer_mass", "top_is_label", "kl", "unrelated_kl")
+        headline = {"balanced_accuracy": self.balanced_accuracy, "low": low, "high": high}
+        return headline | {name: getattr(self, name) for name in names}
+
+    def summary(self) -> str:
+        n, (low, high) = len(self.targets), self.interval
+        rows = f"{n} examples, {self.n_seen} of them train examples" if self.n_seen else None
+        return (
+            f"balanced accuracy {self.balanced_accuracy:.1%} (95% interval {low:.1%} to "
+            f"{high:.1%}) and AUROC {self.auroc:.3f} on {rows or f'{n} held-out examples'}."
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per example."""
+        labels = [self.classes[i] for i in self.targets]
+        logits = {f"logit_{label}": x for label, x in zip(self.classes, self.logits.T, strict=True)}
+        answers = {"label": labels, "prediction": self.predictions, "correct": self.correct}
+        return pd.DataFrame(answers | logits)
+
+    def plot(self) -> Any:
+        return plots.confusion(self.confusion)
+
+
+def evaluate(
+    model: Any, task: Task, steering: Steering | Discovery | None = None, *, strict: bool = True
+) -> Evaluation:
+    """Score the model's answers to a task. A task with no template takes the steering's."""
+    steerings = [None if steering is None else steering_of(steering)]
+    return evaluate_each(model, task, steerings, strict=strict)[0]
+
+
+def evaluate_each(
+    model: Any,
+    task: Task,
+    steerings: Sequence[Steering | None],
+    *,
+    strict: bool = True,
+    side_effects: bool = True,
+    observer: Observer | None = None,
+) -> list[Evaluation]:
+    """An evaluation per steering (`None` is unsteered), all from one pass over the task.
+
+    Without `side_effects`, the measures that need the whole vocabulary are skipped.
+    """
+    net, given = network(model), [steering for steering in steerings if steering]
+    for steering in given:
+        steering.check_fits(net, strict)
+        task = fitted_to(task, steering)
+    prompts, texts = task.prompts(model), digests(task.texts)
+    answers = _answers(
+        net, prompts, steerings, prompts.label_ids if side_effects else None, observer
+    )
+    unrelated = np.zeros(len(steerings)) if side_effects else np.full(len(steerings), np.nan)
+    if side_effects and given:
+        unrelated = _answers(net, _unrelated(model, prompts), steerings, ())["kl"].mean(1)
+    seen = [int(np.isin(texts, s.origin.train_digests).sum()) if s else 0 for s in steerings]
+    if any(seen):
+        notify(f"{max(seen)} of these {len(task)} texts were train examples: this is not held-out.")
+    logits = answers.pop("logits")
+    return [
+        Evaluation(
+            classes=task.classes,
+            targets=task.targets,
+            logits=logits[i],
+            class_shares=task.class_shares,
+            n_seen=seen[i],
+            n_cut=prompts.n_cut,
+            unrelated_kl=float(unrelated[i]),
+            **{name: float(values[i].mean()) for name, values in answers.items()},
+        )
+        for i in range(len(steerings))
+    ]
+
+
+def predict(
+    model: Any,
+    texts: Iterable[str] | Task,
+    steering: Steering | Discovery,
+    *,
+    class_shares: Mapping[str, float] | None = None,
+    strict: bool = True,
+) -> pd.DataFrame:
+    """A row per text: the steered model's label, and a calibrated probability of each class.
+
+    The probabilities take all classes to be equally common, unless `class_shares` says otherwise.
+    """
+    net, steering = network(model), steering_of(steering)
+    steering.check_fits(net, strict)
+    classes = steering.classes
+    shares = dict.fromkeys(classes, 1.0) if class_shares is None else class_shares
+    if set(shares) != set(classes) or min(shares.values()) <= 0:
+        raise NoirLensError(f"Give a class share above 0 for each of {listing(classes)}.")
+    texts = texts.texts if isinstance(texts, Task) else checked_texts(texts)
+    prompts = prompts_for(model, steering.origin.format, texts)
+    logits = _answers(net, prompts, [steering], None)["logits"][0]
+    probabilities = softmax(logits / steering.temperature + np.log([shares[c] for c in classes]), 1)
+    labels = [classes[i] for i in probabilities.argmax(1)]
+    columns = {f"p_{label}": p for label, p in zip(classes, probabilities.T, strict=True)}
+    return pd.DataFrame({"text": texts, "label": labels, **columns})
+
+
+def steering_of(found: Any) -> Steering:
+    steering = getattr(found, "steering", found)
+    if not isinstance(steering, Steering):
+        raise NoirLensError(
+            f"Expected a steering, not this {type(found).__name__}; give one that discover found."
+        )
+    return steering
+
+
+def fitted_to(task: Task, steering: Steering) -> Task:
+    """The task, in the steering's prompt format if it has no template of its own."""
+    fitted = steering.origin.format
+    if not set(task.classes) <= set(fitted.classes):
+        raise NoirLensError(
+            f"The steering answers {listing(fitted.classes)}, but the data has "
+            f"{listing(task.classes)}; rename the labels with a label map."
+        )
+    if task.template is None:
+        return task.in_format(fitted)
+    if task.template != fitted.template:
+        notify("The template differs from the one that the steering was fitted with.")
+    return task if task.classes == fitted.classes else task.replace(classes=fitted.classes)
+
+
+def _answers(
+    net: Network,
+    prompts: Prompts,
+    steerings: Sequence[Steering | None],
+    kl_excludes: Sequence[int] | None,
+    observer: Observer | None = None,
+) -> dict[str, np.ndarray]:
+    """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`."""
+    given = {i: steering for i, steering in enumerate(steerings) if steering}
+    keep = Keep(
+        heads=any(steering.keep.heads for steering in given.values()),
+        replay_from=min((s.keep.replay_from or 0 for s in given.values()), default=None),
+        everywhere=any(steering.keep.everywhere for steering in given.values()),
+    )
+    measures: dict[str, np.ndarray] = {}
+    with net.evaluating():
+        for rows, trace in traces(net, prompts, keep):
+            finals = trace.resid[:, -1].repeat(len(steerings), 1, 1)
+            if given:
+                finals[list(given)] = trace.what_if([s.edit(trace) for s in given.values()])
+            batch = {"logits": net.logits(finals, prompts.label_ids)}
+            if kl_excludes is not None:
+                batch |= _vocabulary(net, trace.resid[:, -1], finals, prompts, kl_excludes)
+            for name, values in batch.items():
+                if name not in measures:
+                    measures[name] = np.empty((len(finals), len(prompts.tokens), *values.shape[2:]))
+                measures[name][:, rows] = values.numpy()
+            if observer:
+                observer(rows, trace)
+    return measures
+
+
+def _vocabulary(
+    net: Network, unsteered: Tensor, finals: Tensor, prompts: Prompts, kl_excludes: Sequence[int]
+) -> dict[str, Tensor]:
+    """The measures that need every token's logit, for one steering at a time to save memory."""
+    labels, excluded = torch.tensor(prompts.label_ids), torch.tensor(kl_excludes, dtype=torch.long)
+
+    def others(logits: Tensor) -> Tensor:
+        return logits.index_fill(-1, excluded, -1e9).log_softmax(-1)
+
+    original = net.logits(unsteered)
+    before, rows = others(original), []
+    for final in finals:
+        logits = original if torch.equal(final, unsteered) else net.logits(final)
+        mass = (logits[:, labels].logsumexp(-1) - logits.logsumexp(-1)).exp()
+        kl = (before.exp() * (before - others(logits))).sum(-1).clamp(min=0)
+        rows.append(torch.stack([mass, torch.isin(logits.argmax(-1), labels).float(), kl]))
+    return dict(zip(("answer_mass", "top_is_label", "kl"), torch.stack(rows, 1), strict=True))
+
+
+def _unrelated(model: Any, like: Prompts) -> Prompts:
+    """Openings of sentences on other subjects, with no template."""
+    texts = (resources.files("noir_lens") / "data/unrelated.txt").read_text("utf-8").splitlines()
+    bare = PromptFormat(("a", "the"), SLOT).for_model(model).encode(model.tokenizer, texts)
+    return Prompts(bare.tokens, like.label_ids, like.frame)

@@ -1,0 +1,1 @@
+"""Experiments on steering: the comparison with controls, and those of the Deep Noir paper."""

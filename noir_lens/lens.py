@@ -1,0 +1,204 @@
+"""Chronometry: the logit lens at every layer, and the layer at which the decision crystallizes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from scipy.special import softmax
+from torch import Tensor
+
+from noir_lens import limits, plots, stats
+from noir_lens.engine import Edit, Keep, Trace, traces
+from noir_lens.evaluation import fitted_to, steering_of
+from noir_lens.findings import Discovery
+from noir_lens.model import Network, network
+from noir_lens.prompts import Prompts
+from noir_lens.recording import Recording
+from noir_lens.result import Result
+from noir_lens.ridge import Standardiser, fit_ridge
+from noir_lens.steering import Steering
+from noir_lens.task import Task, seeded
+
+_SHARE_OF_RISE = 0.9
+_Z_ABOVE_CHANCE = 1.645  # one-sided, 5%
+_RESAMPLES = 200
+_PROBE_EXAMPLES = 500
+_ROWS_TO_UNEMBED = 256
+
+PerLayer = Float[np.ndarray, " layer"]
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Chronometry(Result):
+    """What the model would answer after each block, and what a linear probe can decode there."""
+
+    model: str
+    task: str
+    classes: tuple[str, ...]
+    targets: Int[np.ndarray, " example"]
+    logits: Float[np.ndarray, "example layer label"]
+    """Read at each block's `hook_resid_post`, at the answer position."""
+    answer_mass: Float[np.ndarray, "example layer"]
+    """The labels' share of the whole vocabulary's probability."""
+    probe_scores: Float[np.ndarray, "probed layer label"]
+    """Leave-one-out scores of a linear probe on the stream, for up to 500 of the examples."""
+    probe_targets: Int[np.ndarray, " probed"]
+    steered: bool = False
+
+    @property
+    def probabilities(self) -> Float[np.ndarray, "example layer label"]:
+        """The softmax over the labels."""
+        return softmax(self.logits, axis=-1)
+
+    @property
+    def centred_logits(self) -> Float[np.ndarray, "example layer label"]:
+        """Less each layer's mean logits: a layer that always says "yes" knows nothing."""
+        return self.logits - stats.mean_logits(self.logits.swapaxes(0, 1), self.targets)
+
+    @property
+    def auroc(self) -> PerLayer:
+        return np.asarray(stats.auroc(self.logits.swapaxes(0, 1), self.targets))
+
+    @property
+    def probe_auroc(self) -> PerLayer:
+        if not len(self.probe_targets):
+            return np.full(self.logits.shape[1], np.nan)
+        return np.asarray(stats.auroc(self.probe_scores.swapaxes(0, 1), self.probe_targets))
+
+    @property
+    def crystallization_layer(self) -> int | None:
+        """The first layer from which the lens's AUROC stays above chance and within 90% of its
+        best rise. `None` means never. With one class, from which the final answer stays ahead."""
+        return self._crystallization(np.arange(len(self.targets)))
+
+    @cached_property
+    def crystallization_interval(self) -> tuple[int | None, int | None]:
+        """The 95% bootstrap interval of that layer, over examples. `None` means never."""
+        never = self.logits.shape[1]
+        found = map(self._crystallization, stats.resamples(self.targets, _RESAMPLES, seeded(0)))
+        layers = [never if layer is None else layer for layer in found]
+        low, high = np.quantile(layers, [0.025, 0.975], method="nearest").tolist()
+        return (None if low == never else low), (None if high == never else high)
+
+    def summary(self) -> str:
+        layer, auroc, probe = self.crystallization_layer, self.auroc, self.probe_auroc
+        low, high = ("never" if end is None else end for end in self.crystallization_interval)
+        when = "never crystallizes" if layer is None else f"crystallizes at layer {layer}"
+        said = f"on {self.model}, the decision {when} (95% interval: {low} to {high})."
+        if np.isnan(auroc).all():
+            return said
+        said += f" The lens's AUROC is {auroc[-1]:.2f} at the last layer"
+        if np.isnan(probe).all():
+            return f"{said}."
+        return f"{said}; a linear probe's peaks at {probe.max():.2f}, at layer {probe.argmax()}."
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per layer. Probabilities are of the right label; classes count equally."""
+        weights, examples = stats.class_weights(self.targets), np.arange(len(self.targets))
+        columns: dict[str, Any] = {"layer": np.arange(self.logits.shape[1])}
+        for prefix, logits in (("", self.logits), ("centred_", self.centred_logits)):
+            right = softmax(logits, axis=-1)[examples, :, self.targets]
+            columns[f"{prefix}probability"] = weights @ right
+            columns[f"{prefix}accuracy"] = weights @ (logits.argmax(-1) == self.targets[:, None])
+        columns |= {"auroc": self.auroc, "probe_auroc": self.probe_auroc}
+        return pd.DataFrame(columns | {"answer_mass": weights @ self.answer_mass})
+
+    def plot(self) -> Any:
+        """The crystallization curve."""
+        return plots.crystallization(self.to_frame(), self.crystallization_layer)
+
+    def _crystallization(self, rows: np.ndarray) -> int | None:
+        logits, targets = self.logits[rows].swapaxes(0, 1), self.targets[rows]
+        if len(set(targets)) == 1:
+            leaders = logits.mean(1).argmax(-1)
+            return first_of_last_run(leaders == leaders[-1])
+        rise = np.asarray(stats.auroc(logits, targets)) - 0.5
+        above_chance = rise > _Z_ABOVE_CHANCE * stats.auroc_noise(targets)
+        return first_of_last_run(above_chance & (rise >= _SHARE_OF_RISE * rise.max()))
+
+
+def chronometry(
+    model: Any,
+    task: Task,
+    steering: Steering | Discovery | None = None,
+    *,
+    recording: Recording | None = None,
+) -> Chronometry:
+    """Read the answer at every layer, of the model as it is or under a steering.
+
+    A `recording` from `record` saves the pass over the task.
+    """
+    net, applied = network(model), None if steering is None else steering_of(steering)
+    if applied:
+        applied.check_fits(net)
+        task = fitted_to(task, applied)
+    if recording:
+        recording.check_fits(model, task)
+    prompts = recording.prompts if recording else task.prompts(model)
+    counts = np.bincount(task.targets, minlength=len(task.classes))
+    at_most = _PROBE_EXAMPLES if counts.min() >= limits.MIN_TRAIN_PER_CLASS else 0
+    probed = np.array(stats.round_robin(task.targets, at_most, seeded(0)), dtype=int)
+
+    logits = torch.empty(len(task), net.n_layers, len(task.classes))
+    mass, streams = (
+        torch.empty(logits.shape[:2]),
+        torch.empty(len(probed), net.n_layers, net.d_model),
+    )
+    with net.evaluating():
+        if recording and not applied:
+            parts: Any = [(list(range(len(task))), recording.trace)]
+        else:
+            parts = traces(net, prompts, Keep(), edit=_edit(net, prompts, applied))
+        for rows, trace in parts:
+            logits[rows] = net.logits(trace.resid, prompts.label_ids)
+            mass[rows] = _answer_mass(net, trace, prompts)
+            _, here, there = np.intersect1d(rows, probed, return_indices=True)
+            streams[there] = trace.resid[here]
+    return Chronometry(
+        model=net.name,
+        task=task.name,
+        classes=task.classes,
+        targets=task.targets,
+        logits=logits.numpy(),
+        answer_mass=mass.numpy(),
+        probe_scores=_probe_scores(streams, task.targets[probed], len(task.classes)),
+        probe_targets=task.targets[probed],
+        steered=applied is not None,
+    )
+
+
+def first_of_last_run(holds: np.ndarray) -> int | None:
+    """The first index from which a condition holds to the end."""
+    return int(len(holds) - holds[::-1].cumprod().sum()) if holds[-1] else None
+
+
+def _edit(net: Network, prompts: Prompts, steering: Steering | None) -> Edit | None:
+    if steering is None:
+        return None
+    n, keep = len(prompts.tokens), Keep(heads=steering.reads_heads)
+    # Only the relay needs to see the unsteered pass first.
+    seen = Trace.join(traces(net, prompts, keep), n) if keep.heads else Trace(torch.empty(n, 0, 0))
+    return steering.edit(seen)
+
+
+def _answer_mass(net: Network, trace: Trace, prompts: Prompts) -> Float[Tensor, "example layer"]:
+    masses = [
+        net.logits(streams).softmax(-1)[:, list(prompts.label_ids)].sum(-1)
+        for streams in trace.resid.flatten(0, 1).split(_ROWS_TO_UNEMBED)
+    ]
+    return torch.cat(masses).view(trace.resid.shape[:2])
+
+
+def _probe_scores(
+    streams: Float[Tensor, "example layer d_model"], targets: np.ndarray, n_labels: int
+) -> Float[np.ndarray, "example layer label"]:
+    if not len(targets):
+        return np.empty((0, streams.shape[1], n_labels))
+    features = rearrange(streams, "example layer d -> layer example d")
+    scores = fit_ridge(Standardiser.of(features)(features), targets, n_labels).left_out
+    return rearrange(scores, "layer example label -> example layer label").numpy()

@@ -1,0 +1,210 @@
+"""Steerings: edits to the residual stream, and putting them on a model."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from noir_lens import plots
+from noir_lens.answers import AnswerFinder, AnswerPositions
+from noir_lens.engine import Edit, Keep, Trace
+from noir_lens.messages import NoirLensError
+from noir_lens.model import Steerable, steerable
+from noir_lens.model.signature import Signature, signature_of
+from noir_lens.prompts import PromptFormat
+from noir_lens.recording import Recording
+from noir_lens.result import Result
+from noir_lens.storage import Saved
+from noir_lens.task import checked_texts, digests
+
+
+@dataclass(frozen=True, eq=False)
+class Origin(Saved):
+    """What a steering was fitted on."""
+
+    model: str
+    signature: Signature
+    task: str
+    format: PromptFormat
+    seed: int
+    train_digests: Int[np.ndarray, " example"]
+    """Hashes of the train texts, so that a score on them is never taken for a held-out one."""
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Origin":
+        net, task = recording.net, recording.train
+        prompt_format = task.format.for_model(net.model)
+        train = digests(task.texts)
+        return cls(net.name, signature_of(net), task.name, prompt_format, recording.seed, train)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Steering(Result):
+    """What Deep Noir's constant vectors and the relay have in common."""
+
+    origin: Origin
+    relative_norm: float
+    """The edit's norm over the stream's, at the train examples' answer position (medians)."""
+    temperature: float = 1.0
+    """Divides the steered label logits so that their softmax is calibrated."""
+
+    reads_heads: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def layer(self) -> int:
+        """The layer whose input is edited; the number of layers means the final stream."""
+
+    @property
+    def keep(self) -> Keep:
+        """What a trace must have kept for `edit` to be replayed on it."""
+        return Keep(heads=self.reads_heads, replay_from=self.layer)
+
+    @abstractmethod
+    def edit(self, trace: Trace) -> Edit:
+        """What this steering does to the prompts of an unsteered trace."""
+
+    @abstractmethod
+    def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
+        """Put hooks on a model that do what `edit` describes."""
+
+    @property
+    def hook_name(self) -> str:
+        return self._hook_name(self.layer)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.origin.format.classes
+
+    @contextmanager
+    def apply(
+        self, model: Any, *, answer_positions: AnswerPositions = None, strict: bool = True
+    ) -> Iterator[Any]:
+        """Steer every call and `generate` of a model, TransformerLens or plain Hugging Face.
+
+        The answer position is each prompt's last real token by the call's attention mask, unless
+        `answer_positions` says otherwise. `strict=False` allows other weights of the same shape.
+        """
+        net = steerable(model)
+        self.check_fits(net, strict)
+        with AnswerFinder(answer_positions).following(net) as finder, ExitStack() as hooks:
+            for handle in self._hook(net, finder):
+                hooks.enter_context(handle)
+            yield model
+
+    def tokens(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+        """The prompts for new texts, built as they were for the train examples."""
+        return self.origin.format.encode(tokenizer, checked_texts(texts)).tokens
+
+    def label_ids(self, tokenizer: Any) -> list[int]:
+        """The token that scores each of `classes`."""
+        return list(self.origin.format.encode(tokenizer, ["text"]).label_ids)
+
+    def check_fits(self, net: Steerable, strict: bool = True) -> None:
+        ours, theirs = self.origin.signature, signature_of(net)
+        found = f"This steering was found on {self.origin.model}, and this model, {net.name},"
+        if ours.shape != theirs.shape:
+            raise NoirLensError(f"{found} has another shape; run discover on it.")
+        if strict and not ours.same_weights(theirs):
+            raise NoirLensError(
+                f"{found} has other weights (another checkpoint, a fine-tune or a lower "
+                "precision); run discover on it, or pass strict=False to transfer on purpose."
+            )
+        if strict and self.reads_heads and not ours.same_heads(theirs):
+            raise NoirLensError(
+                f"{found} has its weights processed differently, which shifts the hook_z that the "
+                "relay reads; load it as it was loaded then, or run discover on it."
+            )
+
+    def _hook_name(self, layer: int) -> str:
+        if layer == self.origin.signature.shape[0]:
+            return f"blocks.{layer - 1}.hook_resid_post"
+        return f"blocks.{layer}.hook_resid_pre"
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ConstantSteering(Steering):
+    """The same vectors for every input, at the answer position or at all positions."""
+
+    vectors: dict[int, Float[Tensor, " d_model"]]
+    """By the layer that each enters, one for each round, in the order that they were found."""
+    positions: str = "answer"
+
+    @property
+    def layer(self) -> int:
+        return next(iter(self.vectors))
+
+    @property
+    def vector(self) -> Float[Tensor, " d_model"]:
+        """What is added at `hook_name`. After several rounds, `vectors` has the others too."""
+        return self.vectors[self.layer]
+
+    @property
+    def keep(self) -> Keep:
+        return Keep(replay_from=min(self.vectors), everywhere=self.positions == "all")
+
+    def edit(self, trace: Trace) -> Edit:
+        return Edit(self.vectors, everywhere=self.positions == "all")
+
+    def fwd_hooks(
+        self, answer_positions: AnswerPositions = None
+    ) -> list[tuple[str, Callable[..., Tensor]]]:
+        """Hooks for `run_with_hooks`. They see no mask, so the answer is the last position."""
+        finder = AnswerFinder(answer_positions)
+        return [
+            (self._hook_name(layer), partial(self._add, vector, finder))
+            for layer, vector in self.vectors.items()
+        ]
+
+    def summary(self) -> str:
+        if not self.relative_norm:
+            return f"no change to {self.origin.model}."
+        names = ", ".join(map(self._hook_name, self.vectors))
+        where = "every position" if self.positions == "all" else "the answer position"
+        return (
+            f"adds a vector to {self.origin.model} at {names}, at {where}; "
+            f"its norm is {self.relative_norm:.2f} of the stream's."
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        names = [self._hook_name(layer) for layer in self.vectors]
+        norms = [float(vector.norm()) for vector in self.vectors.values()]
+        return pd.DataFrame({"layer": list(self.vectors), "hook": names, "norm": norms})
+
+    def plot(self) -> Any:
+        return plots.vectors({self._hook_name(n): v.numpy() for n, v in self.vectors.items()})
+
+    def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
+        for layer, vector in self.vectors.items():
+            yield net.on_stream(layer, partial(self._add, vector, finder))
+
+    def _add(
+        self, vector: Tensor, finder: AnswerFinder, stream: Tensor, hook: Any = None
+    ) -> Tensor:
+        if self.positions == "all":
+            return stream + vector.to(stream)
+        answer, _ = finder.locate(stream)
+        return stream + answer[..., None] * vector.to(stream)
+
+
+def constant_steering(
+    recording: Recording, vectors: dict[int, Tensor], positions: str = "answer"
+) -> ConstantSteering:
+    """A steering that adds these vectors. With none, it changes nothing."""
+    vectors = vectors or {recording.net.n_layers: torch.zeros(recording.net.d_model)}
+    sizes = [float(v.norm()) / recording.stream_norm(layer) for layer, v in vectors.items()]
+    return ConstantSteering(
+        origin=Origin.of(recording),
+        relative_norm=float(np.linalg.norm(sizes)),
+        vectors=vectors,
+        positions=positions,
+    )
