@@ -1,0 +1,1 @@
+"""Speed and accuracy on public data. See README.md in this folder."""
