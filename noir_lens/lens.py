@@ -1,5 +1,6 @@
 """Chronometry: the logit lens at every layer, and the layer at which the decision crystallizes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from noir_lens import limits, plots, stats
 from noir_lens.engine import Edit, Keep, Trace, traces
 from noir_lens.evaluation import fitted_to, steering_of
 from noir_lens.findings import Discovery
+from noir_lens.messages import NoirLensError
 from noir_lens.model import Network, network
 from noir_lens.prompts import Prompts
 from noir_lens.recording import Recording
@@ -80,7 +82,7 @@ class Chronometry(Result):
     def crystallization_interval(self) -> tuple[int | None, int | None]:
         """The 95% bootstrap interval of that layer, over examples. `None` means never."""
         never = self.logits.shape[1]
-        found = map(self._crystallization, stats.resamples(self.targets, _RESAMPLES, seeded(0)))
+        found = map(self._crystallization, _draws(self.targets))
         layers = [never if layer is None else layer for layer in found]
         low, high = np.quantile(layers, [0.025, 0.975], method="nearest").tolist()
         return (None if low == never else low), (None if high == never else high)
@@ -108,9 +110,43 @@ class Chronometry(Result):
         columns |= {"auroc": self.auroc, "probe_auroc": self.probe_auroc}
         return pd.DataFrame(columns | {"answer_mass": weights @ self.answer_mass})
 
-    def plot(self) -> Any:
-        """The crystallization curve."""
-        return plots.crystallization(self.to_frame(), self.crystallization_layer)
+    def curves(self) -> pd.DataFrame:
+        """What `plot` draws: a row per measure, label and layer, with a 95% bootstrap interval.
+
+        The label "" stands for all classes together.
+        """
+        examples, lines = np.arange(len(self.targets)), {}
+        groups = {self.classes[i]: self.targets == i for i in np.unique(self.targets)}
+        draws = [examples, *_draws(self.targets)]
+        for prefix, logits in (("", self.logits), ("centred_", self.centred_logits)):
+            right = softmax(logits, axis=-1)[examples, :, self.targets]
+            means = {
+                label: np.stack([right[rows[inside]].mean(0) for rows in draws])
+                for label, inside in groups.items()
+            }
+            means[""] = np.mean(list(means.values()), 0)
+            lines |= {(f"{prefix}probability", label): mean for label, mean in means.items()}
+        lines["auroc", ""] = _resampled_auroc(self.logits, self.targets)
+        if len(self.probe_targets):
+            lines["probe_auroc", ""] = _resampled_auroc(self.probe_scores, self.probe_targets)
+        tables = [_line(*key, values) for key, values in lines.items()]
+        return pd.concat(tables, ignore_index=True)
+
+    def plot(self, *others: "Chronometry") -> Any:
+        """The crystallization curve: by class if alone, else beside the `others` on one axis."""
+        if not all(isinstance(other, Chronometry) for other in others):
+            raise NoirLensError("Only chronometries of tasks can share a figure; plot each alone.")
+        every = (self, *others)
+        shared, names = _names(every)
+        several = [
+            plots.Curves(
+                name, one.curves(), one.crystallization_layer, one.crystallization_interval
+            )
+            for name, one in zip(names if others else [shared], every, strict=True)
+        ]
+        if others:
+            return plots.crystallization_side_by_side(several, shared)
+        return plots.crystallization(several[0])
 
     def _crystallization(self, rows: np.ndarray) -> int | None:
         logits, targets = self.logits[rows].swapaxes(0, 1), self.targets[rows]
@@ -175,6 +211,37 @@ def chronometry(
 def first_of_last_run(holds: np.ndarray) -> int | None:
     """The first index from which a condition holds to the end."""
     return int(len(holds) - holds[::-1].cumprod().sum()) if holds[-1] else None
+
+
+def _draws(targets: np.ndarray) -> Int[np.ndarray, "draw example"]:
+    return stats.resamples(targets, _RESAMPLES, seeded(0))
+
+
+def _resampled_auroc(
+    scores: Float[np.ndarray, "example layer label"], targets: np.ndarray
+) -> Float[np.ndarray, "draw layer"]:
+    """The AUROC of the examples themselves, then that of each bootstrap draw."""
+    draws = [np.arange(len(targets)), *_draws(targets)]
+    return np.stack([stats.auroc(scores[rows].swapaxes(0, 1), targets) for rows in draws])
+
+
+def _line(measure: str, label: str, values: Float[np.ndarray, "draw layer"]) -> pd.DataFrame:
+    low, high = np.quantile(values[1:], [0.025, 0.975], axis=0)
+    keys = {"measure": measure, "label": label, "layer": np.arange(values.shape[1])}
+    return pd.DataFrame(keys | {"value": values[0], "low": low, "high": high})
+
+
+def _names(every: Sequence[Chronometry]) -> tuple[str, list[str]]:
+    """What some chronometries have in common, and a name for each from what they have not."""
+    facts = pd.DataFrame({"model": [one.model for one in every]})
+    facts["task"] = [one.task for one in every]
+    if any(one.steered for one in every):
+        facts["steered"] = ["steered" if one.steered else "unsteered" for one in every]
+    differs = facts.nunique() > 1
+    names = [", ".join(row) for row in facts.loc[:, differs].to_numpy()]
+    if len(set(names)) < len(names):
+        names = [f"{name} #{i}".strip() for i, name in enumerate(names, 1)]
+    return ", ".join(facts.loc[0, ~differs]), names
 
 
 def _edit(net: Network, prompts: Prompts, steering: Steering | None) -> Edit | None:

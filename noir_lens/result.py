@@ -1,5 +1,6 @@
 """What every result can do: describe, tabulate, draw and save itself."""
 
+import re
 from abc import ABC, abstractmethod
 from html import escape
 from pathlib import Path
@@ -8,6 +9,10 @@ from typing import Any
 import pandas as pd
 
 from noir_lens import storage
+
+NOT_MATH = "tex2jax_ignore mathjax_ignore"
+"""The classes that keep a notebook from typesetting a user's $...$."""
+_NOTEBOOK_ROWS = 14
 
 
 class Result(storage.Saved, ABC):
@@ -28,6 +33,11 @@ class Result(storage.Saved, ABC):
     def plot(self) -> Any:
         """A plotly figure. Runs no model."""
 
+    @property
+    def heading(self) -> str:
+        """The kind of result, in words."""
+        return re.sub("(?<=[a-z])(?=[A-Z])", " ", type(self).__name__)
+
     def overview(self) -> pd.DataFrame:
         """The few rows and columns that are printed under the summary."""
         return self.to_frame()
@@ -40,5 +50,20 @@ class Result(storage.Saved, ABC):
         return f"{type(self).__name__}: {self.summary()}"
 
     def _repr_html_(self) -> str:
-        table = self.overview().to_html(index=False, max_rows=14, float_format="{:.3g}".format)
-        return f"<p><b>{type(self).__name__}</b>: {escape(self.summary())}</p>{table}"
+        summary = f"<p><b>{escape(self.heading)}</b>: {escape(self.summary())}</p>"
+        return (
+            f'<div class="{NOT_MATH}">{summary}{html_table(self.overview(), _NOTEBOOK_ROWS)}</div>'
+        )
+
+
+def html_table(table: pd.DataFrame, max_rows: int | None = None) -> str:
+    """A table's markup, with every cell as plain text and numbers to three digits."""
+    markup = table.to_html(
+        index=False, border=0, max_rows=max_rows, na_rep="-", float_format="{:.3g}".format
+    )
+    return f'<div class="table {NOT_MATH}">{markup}</div>'
+
+
+def sentence(text: str) -> str:
+    """The text with a capital letter first, and the rest as it is."""
+    return text[:1].upper() + text[1:]

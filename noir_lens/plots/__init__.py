@@ -1,1 +1,21 @@
-"""Figures: arrays and tables in, a plotly figure out."""
+"""Arrays and tables in, an ordinary plotly figure out."""
+
+from noir_lens.plots.curves import Curves, crystallization, crystallization_side_by_side
+from noir_lens.plots.files import save_figure
+from noir_lens.plots.heads import head_maps, relay_reads
+from noir_lens.plots.scores import comparison, confusion
+from noir_lens.plots.search import layer_ranking, magnitude_search, vectors
+
+__all__ = [
+    "Curves",
+    "comparison",
+    "confusion",
+    "crystallization",
+    "crystallization_side_by_side",
+    "head_maps",
+    "layer_ranking",
+    "magnitude_search",
+    "relay_reads",
+    "save_figure",
+    "vectors",
+]

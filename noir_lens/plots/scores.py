@@ -1,0 +1,82 @@
+"""How well the answers turn out."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from noir_lens.plots import theme
+
+_ROW_NAMES = {
+    "unsteered": "Unsteered",
+    "bias": "Bias on the label logits",
+    "random": "Random direction",
+    "deep-noir": "<b>Deep Noir</b>",
+    "relay": "<b>Relay</b>",
+    "probe": "Linear probe",
+    "tf-idf": "TF-IDF, no model",
+}
+_METHOD_COLOURS = {"deep-noir": theme.BLUE, "relay": theme.RED}
+_MOST_LABELS_WITH_COUNTS = 20
+
+
+def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
+    """Each `method`'s `balanced_accuracy`, between its `low` and `high`."""
+    drawn = theme.figure(
+        "Steering beside its controls",
+        "On examples that nothing was fitted on, with 95% intervals. Controls are grey.",
+        height=140 + 32 * len(table),
+    )
+    for place, row in enumerate(table.itertuples()):
+        colour = _METHOD_COLOURS.get(row.method, theme.GREY)
+        score, low, high = 100 * row.balanced_accuracy, 100 * row.low, 100 * row.high
+        drawn.add_scatter(
+            x=[score],
+            y=[place],
+            error_x={"array": [high - score], "arrayminus": [score - low], "color": colour},
+            marker={"color": colour, "size": 10},
+            mode="markers",
+            hovertemplate="%{x:.1f}%<extra></extra>",
+        )
+        text = f"<b>{score:.1f}</b> ({low:.1f} to {high:.1f})"
+        drawn.add_annotation(
+            text=text, x=1, xref="paper", xanchor="left", xshift=8, y=place, showarrow=False
+        )
+    drawn.add_vline(100 * chance, line={"color": theme.GREY, "dash": "dot", "width": 1})
+    drawn.add_annotation(
+        text="chance", x=100 * chance, y=1, yref="paper", yanchor="bottom", showarrow=False
+    )
+    lowest = 100 * min(chance, table["low"].min())
+    drawn.update_xaxes(title="Balanced accuracy (%)", range=[lowest - 3, 101])
+    names = [_ROW_NAMES.get(method) or theme.plain(method) for method in table["method"]]
+    drawn.update_yaxes(_named_ticks(names), range=[len(table) - 0.5, -0.5])
+    return drawn.update_layout(showlegend=False, margin={"r": 140, "t": 84})
+
+
+def confusion(counts: pd.DataFrame) -> go.Figure:
+    """Counts with a row for each true label and a column for each answer, shaded within rows."""
+    n = len(counts)
+    drawn = theme.figure(
+        "The model's answers, by true label", height=240 + min(40 * n, 12 * n + 200)
+    )
+    drawn.add_heatmap(
+        z=100 * counts.div(counts.sum(axis=1).clip(lower=1), axis=0).to_numpy(),
+        text=counts.to_numpy(),
+        texttemplate="%{text}" if n <= _MOST_LABELS_WITH_COUNTS else None,
+        textfont={"size": 13},
+        hovertemplate="%{text} examples<extra></extra>",
+        colorscale=theme.SEQUENTIAL,
+        zmin=0,
+        zmax=100,
+        colorbar={"title": {"text": "% of the label's examples", "side": "right"}}
+        | {"thickness": 10, "outlinewidth": 0},
+    )
+    ticks = _named_ticks([theme.plain(label, 24) for label in counts.index])
+    drawn.update_xaxes(ticks, title="Answer", mirror=True)
+    return drawn.update_yaxes(
+        ticks, title="True label", autorange="reversed", mirror=True, showgrid=False
+    )
+
+
+def _named_ticks(names: list[str]) -> dict[str, object]:
+    """Ticks on a numeric axis: plotly would merge equal names, and parse those like numbers."""
+    return {"tickvals": np.arange(len(names)), "ticktext": names}

@@ -1,0 +1,102 @@
+"""Deep Noir's search: the layers that it ranks, the magnitudes that it tries, what it finds."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Float
+
+from noir_lens.plots import theme
+
+_PANELS_PER_ROW = 5
+_PANEL_HEIGHT, _PANEL_GAP = 210, 60
+
+
+def layer_ranking(table: pd.DataFrame) -> go.Figure:
+    """Each `layer`'s `score`, as its `lens_part` and `head_part`. The top five are numbered."""
+    drawn = theme.figure("Layer ranking", "Each part is scaled over the layers, then weighted.")
+    for part, name in (("lens_part", "Lens gap"), ("head_part", "Adversarial-head strength")):
+        drawn.add_bar(x=table["layer"], y=table[part], name=name)
+    for rank, row in enumerate(table.nlargest(5, "score").itertuples(), 1):
+        drawn.add_annotation(text=f"#{rank}", x=row.layer, y=row.score, yshift=9, showarrow=False)
+    drawn.update_xaxes(theme.counting_axis("Layer", len(table), 32))
+    drawn.update_yaxes(title="Score (0 to 1)", range=[0, 1.08])
+    return drawn.update_layout(barmode="stack", legend_traceorder="normal")
+
+
+def magnitude_search(trials: pd.DataFrame) -> go.Figure:
+    """Accuracy against magnitude, with a panel for each round and layer that was searched."""
+    steered = trials[trials["layer"] >= 0]
+    unsteered = 100 * trials["balanced_accuracy"].iloc[0]
+    panels = dict(list(steered.groupby(["round", "layer"])))
+    prefix = "Round {}, layer {}" if trials["round"].max() > 1 else "Layer {1}"
+    cols = min(len(panels), _PANELS_PER_ROW) or 1
+    rows = math.ceil(len(panels) / cols) or 1
+    inner = rows * (_PANEL_HEIGHT + _PANEL_GAP) - _PANEL_GAP
+    drawn = theme.figure(
+        "The magnitude search",
+        "Every trial, on the train examples. Solid lines go towards a class's mean and dotted "
+        f"lines away. The grey line is unsteered, {unsteered:.1f}%.",
+        panels=[prefix.format(*key) for key in panels],
+        rows=rows,
+        cols=cols,
+        height=inner + 190,
+        shared_yaxes="all",
+        horizontal_spacing=0.02,
+        vertical_spacing=_PANEL_GAP / inner,
+        x_title="Magnitude (tenths of the stream's norm, log scale)",
+    )
+    counts = sorted(set(steered["n_heads"]))
+    for i, panel in enumerate(panels.values()):
+        place = {"row": i // cols + 1, "col": i % cols + 1}
+        for (count, sign, _), line in panel.groupby(["n_heads", "sign", "label"]):
+            drawn.add_trace(_trial_line(line, theme.colour(counts.index(count)), sign), **place)
+        drawn.add_trace(_chosen_star(panel[panel["chosen"]]), **place)
+        drawn.add_hline(unsteered, line={"color": theme.GREY, "width": 1}, **place)
+    named: set[str] = set()
+    for trace in drawn.data:
+        trace.showlegend = len(trace.x) > 0 and trace.name not in named
+        named |= {trace.name} if trace.showlegend else set()
+    ticks = [0.01, 0.1, 0.5, 2, 7, 20]
+    drawn.update_xaxes(type="log", matches="x", tickvals=ticks, tickangle=0)
+    drawn.update_annotations(yshift=-26, selector=-1).update_layout(margin_b=64)
+    return drawn.update_yaxes(title="Balanced accuracy (%)", showticklabels=True, col=1)
+
+
+def vectors(by_hook: Mapping[str, Float[np.ndarray, " d_model"]]) -> go.Figure:
+    """The coordinates of each vector that a steering adds."""
+    drawn = theme.figure("What the steering adds to the residual stream", height=340)
+    for hook, vector in by_hook.items():
+        drawn.add_scatter(y=vector, name=theme.plain(hook), mode="lines", line_width=1)
+    drawn.update_xaxes(title="Coordinate of the residual stream")
+    return drawn.update_yaxes(title="Added (units of the stream)").update_layout(showlegend=True)
+
+
+def _trial_line(line: pd.DataFrame, colour: str, sign: int) -> go.Scatter:
+    line, count = line.sort_values("magnitude"), line["n_heads"].iloc[0]
+    name = f"{count} head{'s' * int(count != 1)}"
+    about = f"heads {list(line['heads'].iloc[0])}, {theme.plain(line['label'].iloc[0])}"
+    return go.Scatter(
+        x=line["magnitude"],
+        y=100 * line["balanced_accuracy"],
+        name=name,
+        legendgroup=name,
+        legendrank=count,
+        mode="lines+markers",
+        line={"color": colour, "width": 1.3, "dash": "solid" if sign > 0 else "dot"},
+        marker={"size": 4},
+        hovertemplate=f"%{{y:.1f}}% at %{{x:.3g}}<extra>{about}</extra>",
+    )
+
+
+def _chosen_star(chosen: pd.DataFrame) -> go.Scatter:
+    return go.Scatter(
+        x=chosen["magnitude"],
+        y=100 * chosen["balanced_accuracy"],
+        name="Chosen",
+        mode="markers",
+        marker={"symbol": "star", "size": 14, "color": theme.ORANGE}
+        | {"line": {"color": theme.INK, "width": 1}},
+    )

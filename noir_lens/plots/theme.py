@@ -1,0 +1,144 @@
+"""The look that all figures share. It is set on each figure, never as plotly's default."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+from plotly.colors import hex_to_rgb
+from plotly.subplots import make_subplots
+
+WIDTH = 830
+"""In pixels: the width of a README, and about that of a paper's page."""
+
+# Okabe and Ito's colours, which stay distinct under colour blindness, less their pale yellow.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+BLUE, RED, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
+INK, GREY, GRID = "#222222", "#6B6B6B", "#E9E9E9"
+SEQUENTIAL = ("#FFFFFF", "#A9D3EE", BLUE, "#02304D")
+DIVERGING = ("#7F3400", "#EE9A5A", "#FFFFFF", "#6FB1DC", "#033F66")
+FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
+
+_AXIS = {
+    "automargin": True,
+    "gridcolor": GRID,
+    "linecolor": GREY,
+    "showline": True,
+    "tickcolor": GREY,
+    "ticklen": 4,
+    "ticks": "outside",
+    "title": {"font": {"size": 13}, "standoff": 8},
+    "zeroline": False,
+}
+_LAYOUT = {
+    "colorway": COLOURS,
+    "font": {"color": INK, "family": FONT, "size": 12},
+    "hoverlabel": {"namelength": -1},
+    "legend": {"orientation": "h", "x": 0.5, "xanchor": "center"}
+    | {"y": 0.01, "yanchor": "bottom", "yref": "container"},
+    "paper_bgcolor": "white",
+    "plot_bgcolor": "white",
+    "title": {"font": {"size": 16}, "subtitle": {"font": {"color": GREY, "size": 12}}}
+    | {"x": 0.015, "xanchor": "left", "y": 1, "yanchor": "top", "pad": {"t": 26}},
+    "xaxis": _AXIS | {"showgrid": False},
+    "yaxis": _AXIS,
+}
+# Plotly reads tags and entities in any text, $...$ as TeX, and %{...} in templates.
+_ENTITIES = {ord(character): f"&#{ord(character)};" for character in "&<>$%"}
+
+
+def plain(text: object, most: int = 40) -> str:
+    """A user's text, on one line of at most `most` characters, that plotly shows as typed."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return (shown if len(shown) <= most else f"{shown[: most - 1]}…").translate(_ENTITIES)
+
+
+def figure(
+    title: str,
+    subtitle: str = "",
+    *,
+    panels: Sequence[str] = (),
+    rows: int = 1,
+    height: int = 380,
+    **grid: Any,
+) -> go.Figure:
+    """An empty figure in the theme, with a subplot for each title in `panels`, row by row.
+
+    `grid` goes to plotly's `make_subplots`. Put any text of a user's through `plain` first.
+    """
+    grid.setdefault("cols", math.ceil(max(len(panels), 1) / rows))
+    drawn = make_subplots(rows=rows, subplot_titles=list(panels), **grid)
+    top = 48 + 18 * bool(subtitle) + 26 * any(panels)
+    return drawn.update_annotations(font_size=13, yshift=4).update_layout(
+        template={"layout": _LAYOUT},
+        title={"text": title, "subtitle": {"text": subtitle}},
+        width=WIDTH,
+        height=height,
+        margin={"l": 62, "r": 20, "t": top, "b": 52},
+    )
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def faded(hex_colour: str, opacity: float = 0.15) -> str:
+    return "rgba({}, {}, {}, {})".format(*hex_to_rgb(hex_colour), opacity)
+
+
+def counting_axis(title: str, count: int, most_ticks: int = 8) -> dict[str, Any]:
+    """Settings for an axis of layers or heads, 0 to `count` - 1, with ticks on whole numbers."""
+    step = 2 ** max(0, math.ceil(math.log2(count / most_ticks)))
+    return {"title": title, "range": [-0.5, count - 0.5], "tick0": 0, "dtick": step, "tickangle": 0}
+
+
+def band(x: Any, low: Any, high: Any, hex_colour: str, **style: Any) -> go.Scatter:
+    """The shaded interval around a line."""
+    return go.Scatter(
+        x=np.concatenate([x, np.flip(np.asarray(x))]),
+        y=np.concatenate([high, np.flip(np.asarray(low))]),
+        mode="none",
+        fill="toself",
+        fillcolor=faded(hex_colour),
+        hoverinfo="skip",
+        showlegend=False,
+        **style,
+    )
+
+
+def add_head_map(
+    drawn: go.Figure,
+    values: Float[np.ndarray, "layer head"],
+    unit: str,
+    *,
+    signed: bool = False,
+    row: int = 1,
+    col: int = 1,
+    **style: Any,
+) -> None:
+    """Fill a panel with a layer-by-head map, its colour bar to the right. Zero is white."""
+    panel, reach = drawn.get_subplot(row, col), float(np.abs(np.nan_to_num(values)).max()) or 1.0
+    bottom, top = panel.yaxis.domain
+    bar = {"x": panel.xaxis.domain[1], "xpad": 6, "y": bottom, "yanchor": "bottom", "ypad": 0}
+    bar |= {"len": top - bottom, "thickness": 10, "outlinewidth": 0}
+    defaults = {
+        "colorscale": DIVERGING if signed else SEQUENTIAL,
+        "zmin": -reach if signed else 0,
+        "zmax": reach,
+        "colorbar": bar | {"title": {"text": unit, "side": "right"}},
+        "hovertemplate": f"layer %{{x}}, head %{{y}}: %{{z:.3g}} {unit}<extra></extra>",
+    }
+    drawn.add_trace(go.Heatmap(z=values.T, **defaults | style), row, col)
+    panel.xaxis.update(counting_axis("Layer", values.shape[0]), mirror=True)
+    panel.yaxis.update(counting_axis("Head", values.shape[1]), mirror=True, showgrid=False)
+
+
+def outline_heads(
+    drawn: go.Figure, heads: Sequence[tuple[int, int]], *, row: int = 1, col: int = 1
+) -> None:
+    """Draw a box round each (layer, head) of a panel's map."""
+    for layer, head in heads:
+        corners = {"x0": layer - 0.5, "x1": layer + 0.5, "y0": head - 0.5, "y1": head + 0.5}
+        drawn.add_shape(type="rect", **corners, line={"color": INK, "width": 2}, row=row, col=col)
