@@ -1,15 +1,19 @@
 """From a name or a folder to a TransformerLens model."""
 
+import gc
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from noir_lens.messages import NoirLensError, check_choice, first_line, import_extra
+from noir_lens.messages import NoirLensError, check_choice, first_line, import_extra, notify
+from noir_lens.model.checkpoints import Checkpoint
+from noir_lens.model.memory import check_room, free_bytes
 from noir_lens.storage import StrPath
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -29,42 +33,34 @@ def load_model(
     It is a `HookedTransformer` if the installed TransformerLens has one and knows the name, and
     otherwise a `TransformerBridge`. By default it goes on a GPU if there is one, in the
     checkpoint's own precision, and else on the CPU in float32. `device="auto"` spreads the layers
-    over all GPUs. Only safetensors weights are read, and no code from the hub is run unless asked.
+    over all GPUs. `"name@revision"` is short for `revision=`. Only safetensors weights are read,
+    and no code from the hub is run unless asked.
     """
     place = _checked_device(device)
-    if isinstance(dtype, str):
-        check_choice("dtype", dtype, _DTYPES)
-    precision = _DTYPES[dtype] if isinstance(dtype, str) else dtype
-    precision = precision or (torch.float32 if place == "cpu" else None)
-    if load_in_4bit:
-        import_extra("bitsandbytes", "4bit")
+    if dtype is not None:
+        check_choice("dtype", dtype := str(dtype).removeprefix("torch."), _DTYPES)
+    with _quietly():
+        if load_in_4bit:
+            import_extra("bitsandbytes", "4bit")
+        source, revision = _locate(name, revision)
+        checkpoint = Checkpoint.find(source, revision=revision, trust_remote_code=trust_remote_code)
+        own = torch.float32 if place == "cpu" else checkpoint.config.dtype or torch.float32
+        precision = _DTYPES[dtype] if dtype else own
+        size = checkpoint.size(precision, load_in_4bit)
+        _check_fits(size, place, precision, load_in_4bit)
 
-    folder = Path(name).expanduser()
-    hooked_name = None if folder.is_dir() else _hooked_name(str(name))
-    source = str(folder) if folder.is_dir() else hooked_name or str(name)
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    # Building a model draws from the global generator, which is the user's.
-    with _quietly(), torch.random.fork_rng(devices=[]):
-        hooked = hooked_name is not None and not load_in_4bit and place != "auto"
-        model, tokenizer = _fetch(
-            source, "cpu" if hooked else place, precision, load_in_4bit, options
-        )
-        shared = {"hf_model": model, "tokenizer": tokenizer, "dtype": model.dtype}
-        if hooked:
-            from transformer_lens import HookedTransformer
-
-            load = HookedTransformer.from_pretrained_no_processing
-            return load(source, device=place, **shared).eval()
-        from transformer_lens.model_bridge import TransformerBridge
-
-        try:
-            boot = TransformerBridge.boot_transformers
-            return boot(source, device=model.device, **shared, **options).eval()
-        except ValueError as error:
-            raise NoirLensError(
-                f"TransformerLens cannot run {source} ({first_line(error)}); "
-                "upgrade it or choose another model."
-            ) from error
+        special = load_in_4bit or checkpoint.is_quantised or trust_remote_code or place == "auto"
+        hookable = not special and _hooked_knows(source)
+        # A HookedTransformer is copied from the Hugging Face model, in main memory.
+        hooked = hookable and 2 * size < free_bytes(torch.device("cpu"))
+        tokenizer = checkpoint.tokenizer()
+        plain = checkpoint.model("cpu" if hooked else place, precision, load_in_4bit)
+        model = (_hooked if hooked else _bridged)(checkpoint, plain, tokenizer, place)
+    if hookable and not hooked:
+        notify(f"Loaded {source} as a TransformerBridge, which takes half the memory to load.")
+    if revision:  # a saved steering keeps this name, and is evaluated on it by default
+        model.cfg.model_name += f"@{revision}"
+    return model.eval()
 
 
 def _checked_device(device: str | torch.device | None) -> str:
@@ -78,91 +74,90 @@ def _checked_device(device: str | torch.device | None) -> str:
         ) from error
 
 
-def _hooked_name(name: str) -> str | None:
-    """The hub name that HookedTransformer has for a model, if it can load it safely."""
+def _locate(name: StrPath, revision: str | None) -> tuple[str, str | None]:
+    """A folder's absolute path, or a model's full name on the hub; and the revision."""
+    from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
+
+    if not str(name).strip():
+        raise NoirLensError("The model's name is empty; give a hub name or a folder, such as gpt2.")
+    path = Path(name).expanduser()
+    if path.is_dir() or path.is_absolute() or str(name).startswith("."):
+        if revision:
+            raise NoirLensError(f"The folder {name} has no revisions; leave the revision out.")
+        return str(path.resolve()), None
+    short, _, named_revision = str(name).partition("@")
+    # A HookedTransformer calls itself by the last part of its name.
+    names = {full.rpartition("/")[2].lower(): full for full in OFFICIAL_MODEL_NAMES}
+    names |= {a.lower(): full for full, aliases in MODEL_ALIASES.items() for a in (*aliases, full)}
+    return names.get(short.lower(), short), revision or named_revision or None
+
+
+def _check_fits(size: float, place: str, dtype: torch.dtype, in_4bit: bool) -> None:
+    ways = ["dtype bfloat16"] * (dtype.itemsize > 2) + ["4-bit weights"] * (not in_4bit)
+    way_out = f"use {' or '.join([*ways, 'a smaller model'])}"
+    device = torch.device("cuda" if place == "auto" else place)
+    if place == "auto":
+        others = range(1, torch.cuda.device_count())
+        size -= sum(free_bytes(torch.device("cuda", index)) for index in others)
+    check_room(size, device, way_out)
+
+
+def _hooked_knows(source: str) -> bool:
     try:
         from transformer_lens import HookedTransformer  # noqa: F401
         from transformer_lens import loading_from_pretrained as known
+    except ImportError:
+        return False
+    # For some it would switch on remote code without being asked.
+    unsafe = source.startswith(known.NEED_REMOTE_CODE_MODELS)
+    return source in known.OFFICIAL_MODEL_NAMES and not unsafe
 
-        official = str(known.get_official_model_name(name))
-    except (ImportError, ValueError):
-        return None
-    # For these it would switch on remote code without being asked.
-    return None if official.startswith(known.NEED_REMOTE_CODE_MODELS) else official
+
+def _hooked(checkpoint: Checkpoint, plain: Any, tokenizer: Any, place: str) -> Any:
+    from transformer_lens import HookedTransformer
+
+    given = {"hf_model": plain, "tokenizer": tokenizer, "dtype": plain.dtype, "device": place}
+    load = HookedTransformer.from_pretrained_no_processing
+    return load(checkpoint.source, **given, **checkpoint.options)
 
 
-def _fetch(
-    source: str, device: str, dtype: torch.dtype | None, in_4bit: bool, options: dict[str, Any]
-) -> tuple[Any, Any]:
-    import transformers
-    from safetensors import SafetensorError
+def _bridged(checkpoint: Checkpoint, plain: Any, tokenizer: Any, place: str) -> Any:
+    from transformer_lens.model_bridge import TransformerBridge
 
+    plain.config.architectures = [type(plain).__name__]
+    given = {"hf_model": plain, "tokenizer": tokenizer, "dtype": plain.dtype}
+    given["device"] = None if place == "auto" else place
     try:
-        config = transformers.AutoConfig.from_pretrained(source, **options)
-        _check_decoder_only(source, config)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
-        if in_4bit:
-            quantization = transformers.BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_compute_dtype=dtype or config.dtype,
-            )
-            options = options | {"quantization_config": quantization}
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype or "auto",
-            device_map=device,
-            use_safetensors=True,
-            attn_implementation="eager",
-            output_loading_info=True,
-            **options,
-        )
-    except NoirLensError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise NoirLensError(_why_not_loaded(source, error)) from error
-    if report["missing_keys"]:  # they would be filled with random numbers
+        return TransformerBridge.boot_transformers(checkpoint.source, **given, **checkpoint.options)
+    except ValueError as error:
         raise NoirLensError(
-            f"{source} lacks the weight {min(report['missing_keys'])}; "
-            "choose a complete causal language model."
-        )
-    return model, tokenizer
-
-
-def _check_decoder_only(source: str, config: Any) -> None:
-    kinds = config.architectures or ["ForCausalLM"]
-    causal = kinds[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
-    if config.is_encoder_decoder or not causal:
-        raise NoirLensError(
-            f"{source} is a {kinds[0]}, and encoder models and classifiers do not continue text; "
-            "choose a decoder-only language model, such as gpt2."
-        )
-
-
-def _why_not_loaded(source: str, error: Exception) -> str:
-    text = str(error).lower()
-    if "gated" in text:
-        return (
-            f"{source} is gated; accept its terms at https://huggingface.co/{source} "
-            "and run `hf auth login`."
-        )
-    if "trust_remote_code" in text:
-        return f"{source} needs code from its authors; read it, then allow trust_remote_code."
-    if "safetensors" in text:
-        return f"{source} has no readable safetensors weights; convert or download them again."
-    return (
-        f"Cannot load the model {source!r} ({first_line(error)}); check the name and the "
-        "connection, run `hf auth login` if it is private, or give a local folder."
-    )
+            f"TransformerLens cannot run {checkpoint.source} ({first_line(error)}); "
+            "upgrade it or choose another model."
+        ) from error
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Hide the libraries' notes on a load whose options the user did not choose."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+    """Hide the libraries' notes on options that the user did not choose, and leave no trace."""
+    with ExitStack() as stack:
+        if gc.isenabled():  # the imports make millions of objects and next to no garbage
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        # Without a handler of its own, `logging.warning` would give the root logger one for good.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        stack.callback(logging.root.removeHandler, placeholder)
+
+        from transformers.utils.logging import set_tqdm_hook
+
+        stack.callback(set_tqdm_hook, set_tqdm_hook(_patient_bar))
+        yield
+
+
+def _patient_bar(make: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Shows only in a terminal or notebook, and only when reading the weights takes a while."""
+    return make(*args, **kwargs | {"delay": 3, "leave": False, "disable": None})
