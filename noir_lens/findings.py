@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pandas as pd
 
 from noir_lens.result import Result
 from noir_lens.steering import Steering
+from noir_lens.task import Task
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -41,6 +42,15 @@ class Discovery(Result):
     @property
     def magnitude(self) -> float:
         return float(self.chosen["magnitude"].iloc[0])
+
+    def explore(self, model: Any, task: Task) -> Any:
+        """Notebook sliders that redraw the steering's effect on a task, from one pass over it.
+
+        On the train examples, Deep Noir's sliders reach every layer; on others, the searched ones.
+        """
+        from noir_lens.explore import Explorer
+
+        return Explorer(self, model, task)
 
     def summary(self) -> str:
         n_train = len(self.steering.origin.train_digests)

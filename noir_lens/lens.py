@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from noir_lens.evaluation import fitted_to, steering_of
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError
 from noir_lens.model import Network, network
+from noir_lens.prompt_lens import PromptLens, answer_mass, first_of_last_run, read_prompt
 from noir_lens.prompts import Prompts
 from noir_lens.recording import Recording
 from noir_lens.result import Result
@@ -30,7 +31,6 @@ _SHARE_OF_RISE = 0.9
 _Z_ABOVE_CHANCE = 1.645  # one-sided, 5%
 _RESAMPLES = 200
 _PROBE_EXAMPLES = 500
-_ROWS_TO_UNEMBED = 256
 
 PerLayer = Float[np.ndarray, " layer"]
 
@@ -158,18 +158,51 @@ class Chronometry(Result):
         return first_of_last_run(above_chance & (rise >= _SHARE_OF_RISE * rise.max()))
 
 
+@overload
 def chronometry(
     model: Any,
     task: Task,
     steering: Steering | Discovery | None = None,
     *,
     recording: Recording | None = None,
-) -> Chronometry:
+) -> Chronometry: ...
+@overload
+def chronometry(
+    model: Any,
+    task: str,
+    steering: Steering | Discovery | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+) -> PromptLens: ...
+def chronometry(
+    model: Any,
+    task: Task | str,
+    steering: Steering | Discovery | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    recording: Recording | None = None,
+) -> Chronometry | PromptLens:
     """Read the answer at every layer, of the model as it is or under a steering.
 
-    A `recording` from `record` saves the pass over the task.
+    A `recording` from `record` saves the pass over the task. In place of a task, give one prompt,
+    which is used as typed, and the `labels` that could follow it.
     """
-    net, applied = network(model), None if steering is None else steering_of(steering)
+    applied = None if steering is None else steering_of(steering)
+    if isinstance(task, Task) and labels is None:
+        return _read_task(model, task, applied, recording)
+    if isinstance(task, str) and recording is None:
+        own = applied.classes if applied else ()
+        return read_prompt(model, task, own if labels is None else labels, applied)
+    raise NoirLensError(
+        'Cannot read this; give either a Task, or one prompt with labels=["yes", "no"] and no '
+        "recording."
+    )
+
+
+def _read_task(
+    model: Any, task: Task, applied: Steering | None, recording: Recording | None
+) -> Chronometry:
+    net = network(model)
     if applied:
         applied.check_fits(net)
         task = fitted_to(task, applied)
@@ -192,7 +225,7 @@ def chronometry(
             parts = traces(net, prompts, Keep(), edit=_edit(net, prompts, applied))
         for rows, trace in parts:
             logits[rows] = net.logits(trace.resid, prompts.label_ids)
-            mass[rows] = _answer_mass(net, trace, prompts)
+            mass[rows] = answer_mass(net, trace.resid, prompts.label_ids)
             _, here, there = np.intersect1d(rows, probed, return_indices=True)
             streams[there] = trace.resid[here]
     return Chronometry(
@@ -206,11 +239,6 @@ def chronometry(
         probe_targets=task.targets[probed],
         steered=applied is not None,
     )
-
-
-def first_of_last_run(holds: np.ndarray) -> int | None:
-    """The first index from which a condition holds to the end."""
-    return int(len(holds) - holds[::-1].cumprod().sum()) if holds[-1] else None
 
 
 def _draws(targets: np.ndarray) -> Int[np.ndarray, "draw example"]:
@@ -251,14 +279,6 @@ def _edit(net: Network, prompts: Prompts, steering: Steering | None) -> Edit | N
     # Only the relay needs to see the unsteered pass first.
     seen = Trace.join(traces(net, prompts, keep), n) if keep.heads else Trace(torch.empty(n, 0, 0))
     return steering.edit(seen)
-
-
-def _answer_mass(net: Network, trace: Trace, prompts: Prompts) -> Float[Tensor, "example layer"]:
-    masses = [
-        net.logits(streams).softmax(-1)[:, list(prompts.label_ids)].sum(-1)
-        for streams in trace.resid.flatten(0, 1).split(_ROWS_TO_UNEMBED)
-    ]
-    return torch.cat(masses).view(trace.resid.shape[:2])
 
 
 def _probe_scores(

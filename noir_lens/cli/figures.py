@@ -1,1 +1,47 @@
 """Commands that draw saved results."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import noir_lens as nl
+from noir_lens.cli.options import command
+from noir_lens.cli.output import check_writable, results_folder
+from noir_lens.messages import NoirLensError, listing
+
+
+@command
+def plot(
+    files: Annotated[
+        list[Path], Argument(help="A saved result, or several chronometries or fingerprints.")
+    ],
+    out: Annotated[
+        Path | None,
+        Option(help="A .html, .png, .svg or .pdf file.  [default: a page in noir-lens-out/]"),
+    ] = None,
+) -> None:
+    """Draw saved results. Needs no model."""
+    from noir_lens.plots.files import checked_suffix, save_figure
+
+    out = out or results_folder(None, "plot") / f"{files[0].stem}.html"
+    checked_suffix(out)
+    check_writable(out)
+    print(f"Wrote {save_figure(_figure([nl.load(file) for file in files]), out)}")
+
+
+def _figure(results: list[Any]) -> Any:
+    first, *others = results
+    kinds = sorted({type(result).__name__ for result in results})
+    if not hasattr(first, "plot"):
+        raise NoirLensError(f"A {type(first).__name__} has no figure; give a saved result.")
+    if not others or kinds == ["Chronometry"]:
+        return first.plot(*others)
+    if kinds == ["Fingerprint"]:
+        from noir_lens.experiments.fingerprints import compare_fingerprints
+
+        return compare_fingerprints(results).plot()
+    raise NoirLensError(
+        f"These files hold {listing(kinds)}, and only chronometries, or fingerprints, can share "
+        "a figure; plot them one at a time."
+    )

@@ -3,8 +3,9 @@
 from noir_lens.plots.curves import Curves, crystallization, crystallization_side_by_side
 from noir_lens.plots.files import save_figure
 from noir_lens.plots.heads import head_maps, relay_reads
-from noir_lens.plots.scores import comparison, confusion
+from noir_lens.plots.scores import comparison, confusion, margins, move_margins
 from noir_lens.plots.search import layer_ranking, magnitude_search, vectors
+from noir_lens.plots.tokens import prompt_lens
 
 __all__ = [
     "Curves",
@@ -15,6 +16,9 @@ __all__ = [
     "head_maps",
     "layer_ranking",
     "magnitude_search",
+    "margins",
+    "move_margins",
+    "prompt_lens",
     "relay_reads",
     "save_figure",
     "vectors",

@@ -1,8 +1,12 @@
 """How well the answers turn out."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from jaxtyping import Float
 
 from noir_lens.plots import theme
 
@@ -48,7 +52,7 @@ def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
     lowest = 100 * min(chance, table["low"].min())
     drawn.update_xaxes(title="Balanced accuracy (%)", range=[lowest - 3, 101])
     names = [_ROW_NAMES.get(method) or theme.plain(method) for method in table["method"]]
-    drawn.update_yaxes(_named_ticks(names), range=[len(table) - 0.5, -0.5])
+    drawn.update_yaxes(theme.named_axis("", names), range=[len(table) - 0.5, -0.5])
     return drawn.update_layout(showlegend=False, margin={"r": 140, "t": 84})
 
 
@@ -67,16 +71,38 @@ def confusion(counts: pd.DataFrame) -> go.Figure:
         colorscale=theme.SEQUENTIAL,
         zmin=0,
         zmax=100,
-        colorbar={"title": {"text": "% of the label's examples", "side": "right"}}
-        | {"thickness": 10, "outlinewidth": 0},
+        colorbar=theme.colour_bar(drawn, "% of the label's examples"),
     )
-    ticks = _named_ticks([theme.plain(label, 24) for label in counts.index])
-    drawn.update_xaxes(ticks, title="Answer", mirror=True)
-    return drawn.update_yaxes(
-        ticks, title="True label", autorange="reversed", mirror=True, showgrid=False
-    )
+    names = [theme.plain(label, 24) for label in counts.index]
+    drawn.update_xaxes(theme.named_axis("Answer", names), mirror=True)
+    drawn.update_yaxes(theme.named_axis("True label", names), mirror=True, showgrid=False)
+    return drawn.update_yaxes(autorange="reversed")
 
 
-def _named_ticks(names: list[str]) -> dict[str, object]:
-    """Ticks on a numeric axis: plotly would merge equal names, and parse those like numbers."""
-    return {"tickvals": np.arange(len(names)), "ticktext": names}
+def margins(unsteered: Float[np.ndarray, " example"], labels: Sequence[str]) -> Any:
+    """A live figure of each example's margin, steered against unsteered. See `move_margins`."""
+    drawn = theme.figure(
+        "Each example's margin: its label's logit less its best rival's",
+        "Above zero is right. Examples in the upper left are fixed, and in the lower right broken.",
+    )
+    for label in sorted(set(labels)):
+        rows = np.flatnonzero(np.array(labels) == label).tolist()
+        drawn.add_scatter(
+            x=unsteered[rows].tolist(),
+            meta={"rows": rows},
+            name=f"Label: {theme.plain(label, 20)}",
+            mode="markers",
+            marker={"size": 8, "opacity": 0.75},
+        )
+    zero = {"zeroline": True, "zerolinecolor": theme.GREY, "rangemode": "tozero"}
+    drawn.update_xaxes(zero, title="Unsteered (logits)").update_yaxes(
+        zero, title="Steered (logits)"
+    )
+    return go.FigureWidget(drawn)
+
+
+def move_margins(drawn: Any, steered: Float[np.ndarray, " example"]) -> None:
+    """Give a figure from `margins` new steered values, in one message to the browser."""
+    drawn.plotly_restyle(
+        {"y": [steered[list(trace.meta["rows"])].tolist() for trace in drawn.data]}
+    )

@@ -94,6 +94,20 @@ def counting_axis(title: str, count: int, most_ticks: int = 8) -> dict[str, Any]
     return {"title": title, "range": [-0.5, count - 0.5], "tick0": 0, "dtick": step, "tickangle": 0}
 
 
+def named_axis(title: str, names: Sequence[str]) -> dict[str, Any]:
+    """Settings that name the places 0, 1, ...: plotly would merge equal names, or parse them."""
+    return {"title": title, "tickvals": list(range(len(names))), "ticktext": list(names)}
+
+
+def colour_bar(drawn: go.Figure, unit: str, *, row: int = 1, col: int = 1) -> dict[str, Any]:
+    """Settings for a thin colour bar along a panel's right side."""
+    panel = drawn.get_subplot(row, col)
+    bottom, top = panel.yaxis.domain
+    place = {"x": panel.xaxis.domain[1], "xpad": 6, "y": bottom, "yanchor": "bottom", "ypad": 0}
+    size = {"len": top - bottom, "thickness": 10, "outlinewidth": 0}
+    return place | size | {"title": {"text": unit, "side": "right"}}
+
+
 def band(x: Any, low: Any, high: Any, hex_colour: str, **style: Any) -> go.Scatter:
     """The shaded interval around a line."""
     return go.Scatter(
@@ -120,14 +134,11 @@ def add_head_map(
 ) -> None:
     """Fill a panel with a layer-by-head map, its colour bar to the right. Zero is white."""
     panel, reach = drawn.get_subplot(row, col), float(np.abs(np.nan_to_num(values)).max()) or 1.0
-    bottom, top = panel.yaxis.domain
-    bar = {"x": panel.xaxis.domain[1], "xpad": 6, "y": bottom, "yanchor": "bottom", "ypad": 0}
-    bar |= {"len": top - bottom, "thickness": 10, "outlinewidth": 0}
     defaults = {
         "colorscale": DIVERGING if signed else SEQUENTIAL,
         "zmin": -reach if signed else 0,
         "zmax": reach,
-        "colorbar": bar | {"title": {"text": unit, "side": "right"}},
+        "colorbar": colour_bar(drawn, unit, row=row, col=col),
         "hovertemplate": f"layer %{{x}}, head %{{y}}: %{{z:.3g}} {unit}<extra></extra>",
     }
     drawn.add_trace(go.Heatmap(z=values.T, **defaults | style), row, col)
