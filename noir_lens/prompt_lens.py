@@ -66,9 +66,9 @@ class PromptLens(Result):
 
     def summary(self) -> str:
         return (
-            f"{self.model} answers {self.answer!r} ({self.probabilities[0, -1].max():.1%} among the "
-            f"labels), which stays ahead from layer {self.crystallization_layer}. The labels hold "
-            f"{self.answer_mass[0, -1]:.1%} of its probability, and its top token is "
+            f"{self.model} answers {self.answer!r} ({self.probabilities[0, -1].max():.1%} among "
+            f"the labels), which stays ahead from layer {self.crystallization_layer}. The labels "
+            f"hold {self.answer_mass[0, -1]:.1%} of its probability, and its top token is "
             f"{self.top_tokens.iloc[-1, -1]!r}."
         )
 

@@ -1,6 +1,6 @@
 """Self-contained HTML pages: they open with no network, and send nothing anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -20,11 +20,12 @@ _TABLE_NOTE = (
 )
 
 
-def write_page(path: StrPath, title: str, results: Sequence[Result]) -> Path:
-    """Write one page with the summary, table and figure of each result."""
+def write_page(path: StrPath, title: str, results: Sequence[Result] | Mapping[str, Result]) -> Path:
+    """Write one page with the summary, table and figure of each result. Keys become headings."""
+    named = results.items() if isinstance(results, Mapping) else [(r.heading, r) for r in results]
     sections = [
-        _section(result.heading, result, html_table(result.overview()), html_figure(result.plot()))
-        for result in results
+        _section(heading, result, html_table(result.overview()), html_figure(result.plot()))
+        for heading, result in named
     ]
     return _write(path, title, sections)
 
