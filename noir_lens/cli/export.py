@@ -1,1 +1,39 @@
 """Commands that take a steering to other runtimes."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from noir_lens.cli.options import AsJson, command
+from noir_lens.cli.output import show
+from noir_lens.cli.steering import SavedSteering
+from noir_lens.messages import NoirLensError
+
+
+@command
+def export(
+    steering: SavedSteering,
+    gguf: Annotated[Path, Option(help="The control vector to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a steering found with --positions all as a control vector for llama.cpp."""
+    from noir_lens.evaluation import steering_of
+    from noir_lens.export import export_gguf
+    from noir_lens.storage import load
+
+    if gguf.expanduser().resolve() == steering.expanduser().resolve():
+        raise NoirLensError(f"--gguf would replace the steering in {steering}; name another file.")
+    saved = steering_of(load(steering))
+    written, origin = export_gguf(saved, gguf), saved.origin
+    chat = ", in the chat format" if origin.format.chat else ""
+    show(
+        as_json,
+        f"Run a GGUF of {origin.model} with --control-vector {shlex.quote(str(written))}.\n"
+        f"The vector was fitted on the prompt {origin.format.template!r}{chat}.",
+        saved.to_frame().assign(tensor=lambda rows: [f"direction.{n - 1}" for n in rows["layer"]]),
+        {"gguf": written},
+        model=origin.model,
+        prompt_format=origin.format.options(),
+    )

@@ -68,8 +68,12 @@ def on_decoder_call(model: Any, hook: CallHook) -> RemovableHandle:
 
 
 def _on_input(module: nn.Module, hook: Hook) -> RemovableHandle:
-    def call(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        replacement = hook(args[0])
-        return None if replacement is None else (replacement, *args[1:])
+    def call(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        replacement = hook(args[0] if args else kwargs["hidden_states"])
+        if replacement is None:
+            return None
+        if args:
+            return (replacement, *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": replacement}
 
-    return module.register_forward_pre_hook(call)
+    return module.register_forward_pre_hook(call, with_kwargs=True)

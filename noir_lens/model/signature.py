@@ -1,45 +1,65 @@
 """Telling whether two models have the same weights, whichever library holds them."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from jaxtyping import Float, Int
+from torch import Tensor, nn
 
 from noir_lens.model.steerable import Steerable
 from noir_lens.storage import Saved
 
 _TOKENS = 12
 _SAMPLES = 64
-# The relative difference that rounding explains, in full precision and in less.
-_EXACT, _ROUNDED = 2e-3, 0.15
+_HALVES = (torch.bfloat16, torch.float16)
+# HookedTransformer's biases have two axes, and a bridge keeps a joint qkv beside its three parts.
+_NOT_A_MATRIX = re.compile(r"(^|\.)(_?b_\w+$|qkv\.)")
+
+# What rounding explains, in float32 and in 16 bits. docs/models.md has the measurements.
+_LOGIT_GAP = (1e-5, 2e-2)  # as a share of the largest logit
+_SAME_MATRICES_GAP = 2e-2  # in logits
+_HEAD_GAP = (2e-2, 1e-1)  # as a share of the heads' norm
 
 
 @dataclass(frozen=True, eq=False)
 class Signature(Saved):
-    """What a model computes on a fixed string of tokens. Any change of weights shows in it."""
+    """Checksums of a model's matrices, and what it computes on a fixed string of tokens.
+
+    The checksums survive a change of precision, and the logits survive folding and centring.
+    """
 
     shape: tuple[int, ...]
     """Layers, heads, and the embedding's width."""
+    checksums: Int[np.ndarray, "layer 2"]
+    """Of each block's matrices in any layout, once rounded to bfloat16 and once to float16."""
     logits: Float[np.ndarray, "pos sample"]
-    """Centred, so that folding and centring the weights leave them alone."""
     heads: Float[np.ndarray, "layer sample"]
     """Samples of `hook_z`, which folding does change."""
     full_precision: bool
 
     def same_weights(self, other: "Signature") -> bool:
-        return self.shape == other.shape and self._close(other, self.logits, other.logits)
+        if self.shape != other.shape:
+            return False
+        gap = (self.logits - other.logits).std(-1).mean()
+        largest = max(np.abs(self.logits).max(), np.abs(other.logits).max())
+        same_matrices = (self.checksums == other.checksums).all(0).any()
+        if self.full_precision and other.full_precision:
+            return bool(gap <= max(_LOGIT_GAP[0] * largest, same_matrices * _SAME_MATRICES_GAP))
+        # Rounding to 16 bits moves the logits further than a light fine-tune does.
+        return bool(same_matrices and gap <= _LOGIT_GAP[1] * largest)
 
     def same_heads(self, other: "Signature") -> bool:
-        return self._close(other, self.heads, other.heads)
-
-    def _close(self, other: "Signature", ours: np.ndarray, theirs: np.ndarray) -> bool:
-        tolerance = _EXACT if self.full_precision and other.full_precision else _ROUNDED
-        return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours))
+        tolerance = _HEAD_GAP[0 if self.full_precision and other.full_precision else 1]
+        gap = np.linalg.norm(self.heads - other.heads)
+        return bool(gap <= tolerance * np.linalg.norm(self.heads))
 
 
 def signature_of(net: Steerable) -> Signature:
@@ -54,38 +74,74 @@ _notes: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
 
 def notes_on(net: Steerable) -> dict[str, Any]:
     """A place for facts about a model, emptied whenever its weights change."""
-    weights = [w for m in net.modules() for w in m._parameters.values() if w is not None]
-    # Writing through `.data` leaves no trace but the values, so a few of them are compared too.
-    stamp = [(w.data_ptr(), w.is_inference() or w._version, _glimpse(w)) for w in weights]
+    stamp = _stamp(getattr(net.model, "original_model", net.model))
     if net.model not in _notes or _notes[net.model][0] != stamp:
         _notes[net.model] = (stamp, {})
     return _notes[net.model][1]
 
 
-def _glimpse(weight: Tensor) -> list[float]:
-    if weight.is_meta:
-        return []
-    steps = tuple(slice(None, None, size // 2 + 1) for size in weight.shape)
-    return weight.detach()[steps].flatten().tolist()
+def _stamp(model: nn.Module) -> list[Any]:
+    """Changes when the weights do. Every `apply` waits for it, so it reads little of them."""
+    stamp: list[Any] = []
+    glimpses = defaultdict(list)
+    for weight in _weights(model):
+        stamp.append((weight.data_ptr(), weight.is_inference() or weight._version))
+        # Writing through `.data` leaves no trace but the values, so a few are compared too.
+        values = weight.data
+        if values.numel() and not values.is_meta:
+            glimpse = values.as_strided((4,), _diagonal_step(values.shape, values.stride()))
+            glimpses[values.device].append(glimpse)
+    return stamp + [torch.cat(some).tolist() for some in glimpses.values()]
+
+
+def _weights(model: nn.Module) -> Iterator[Tensor]:
+    """As `model.parameters()`, which spends most of its time on building names."""
+    modules, seen = [model], set()
+    for module in modules:
+        if module is not None and (key := id(module)) not in seen:
+            seen.add(key)
+            state = module.__dict__
+            modules += state["_modules"].values()
+            if state["_parameters"]:
+                yield from (w for w in state["_parameters"].values() if w is not None)
+
+
+@cache
+def _diagonal_step(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int]:
+    return (sum((size - 1) // 3 * stride for size, stride in zip(shape, strides, strict=True)),)
 
 
 def _measure(net: Steerable) -> Signature:
     vocabulary, width = net.embedding.shape
-    # Early ids are common tokens, and are there however a vocabulary has been padded.
-    common = min(vocabulary, 2000)
-    tokens = (torch.arange(1, _TOKENS + 1) * 7919 % common)[None].to(net.device)
+    # Early ids are there however a vocabulary has been padded. The very first are special tokens
+    # and bytes, some never seen in training, whose logits can be far from all others.
+    common = range(300, 2000) if vocabulary >= 2000 else range(vocabulary)
+    tokens = [common[step * 7919 % len(common)] for step in range(1, _TOKENS + 1)]
     heads: list[Tensor] = []
     with net.evaluating(), net.without_user_hooks(), ExitStack() as hooks:
+        hooks.enter_context(torch.autocast(net.device.type, enabled=False))
         for layer in range(net.n_layers):
             hooks.enter_context(net.on_z(layer, lambda z: heads.append(_sample(z[0, -1].ravel()))))
-        logits = _sample(net.forward(tokens)[0, :, :common])
-    quantised = any(hasattr(w, "quant_state") for w in net.model.parameters())
+        logits = net.forward(torch.tensor([tokens], device=net.device))[0]
+    quantised = any(not weight.is_floating_point() for weight in _weights(net.model))
     return Signature(
         shape=(net.n_layers, net.n_heads, width),
-        logits=(logits - logits.mean(-1, keepdim=True)).numpy(),
+        checksums=np.stack([_checksums(block) for block in net.blocks]),
+        logits=_sample(logits[:, common.start : common.stop]).numpy(),
         heads=torch.stack(heads).numpy(),
         full_precision=net.embedding.element_size() >= 4 and not quantised,
     )
+
+
+def _checksums(block: nn.Module) -> Int[np.ndarray, " 2"]:
+    """Sums of bit patterns, which are exact in any order."""
+    sums = [
+        torch.stack([piece.to(half).view(torch.int16).sum(dtype=torch.int32) for half in _HALVES])
+        for name, weight in block.named_parameters()
+        if weight.ndim > 1 and not weight.is_meta and not _NOT_A_MATRIX.search(name)
+        for piece in weight.data.flatten().split(2**17 if weight.is_cpu else 2**26)
+    ]
+    return sum((part.cpu().numpy() for part in sums), np.zeros(2, np.int32))
 
 
 def _sample(values: Tensor) -> Tensor:
