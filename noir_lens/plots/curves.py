@@ -37,10 +37,10 @@ def crystallization(curves: Curves) -> go.Figure:
     """Each class's curve, raw and centred, then the lens's AUROC beside a linear probe's."""
     labels = [label for label in curves.table["label"].unique() if label]
     low, high = ("never" if end is None else end for end in curves.interval)
+    spread = "" if low == high else f"; the crystallization layer's (shaded) is {low} to {high}"
     drawn = _panels(
         f"The decision {when(curves.layer)}",
-        f"{theme.plain(curves.name, 64)}. Bands are 95% intervals; "
-        f"that of the crystallization layer is {low} to {high}.",
+        f"{theme.plain(curves.name, 56)}. Bands are 95% intervals{spread}.",
         legend_rows=1 + (3 < len(labels) <= _MOST_COLOURED_CLASSES),
     )
     for measure in ("probability", "centred_probability"):
@@ -55,7 +55,7 @@ def crystallization(curves: Curves) -> go.Figure:
     _add_line(drawn, probe, theme.GREY, "Decodable (linear probe)", "dot", showlegend=True)
 
     first, last = (curves.n_layers - 0.5 if end is None else end for end in curves.interval)
-    if first < last:
+    if spread:
         drawn.add_vrect(first, last, fillcolor=theme.faded(theme.ORANGE, 0.1), line_width=0)
     if curves.layer is not None:
         mark_layer(drawn, curves.layer)

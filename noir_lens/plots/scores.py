@@ -53,7 +53,7 @@ def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
     drawn.update_xaxes(title="Balanced accuracy (%)", range=[lowest - 3, 101])
     names = [_ROW_NAMES.get(method) or theme.plain(method) for method in table["method"]]
     drawn.update_yaxes(theme.named_axis("", names), range=[len(table) - 0.5, -0.5])
-    return drawn.update_layout(showlegend=False, margin={"r": 140, "t": 84})
+    return drawn.update_layout(showlegend=False, margin={"r": 140, "t": 90})
 
 
 def confusion(counts: pd.DataFrame) -> go.Figure:

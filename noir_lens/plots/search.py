@@ -42,26 +42,27 @@ def magnitude_search(trials: pd.DataFrame) -> go.Figure:
         panels=[prefix.format(*key) for key in panels],
         rows=rows,
         cols=cols,
-        height=inner + 190,
+        height=inner + 180 + 20 * int(trials["chosen"].sum()),
         shared_yaxes="all",
         horizontal_spacing=0.02,
         vertical_spacing=_PANEL_GAP / inner,
-        x_title="Magnitude (tenths of the stream's norm, log scale)",
     )
     counts = sorted(set(steered["n_heads"]))
     for i, panel in enumerate(panels.values()):
         place = {"row": i // cols + 1, "col": i % cols + 1}
-        for (count, sign, _), line in panel.groupby(["n_heads", "sign", "label"]):
-            drawn.add_trace(_trial_line(line, theme.colour(counts.index(count)), sign), **place)
-        drawn.add_trace(_chosen_star(panel[panel["chosen"]]), **place)
+        for (count, *_), line in panel.groupby(["n_heads", "sign", "label"], sort=False):
+            drawn.add_trace(_trial_line(line, theme.colour(counts.index(count))), **place)
+        for _, trial in panel[panel["chosen"]].iterrows():
+            drawn.add_trace(_chosen_star(trial), **place)
         drawn.add_hline(unsteered, line={"color": theme.GREY, "width": 1}, **place)
     named: set[str] = set()
     for trace in drawn.data:
-        trace.showlegend = len(trace.x) > 0 and trace.name not in named
-        named |= {trace.name} if trace.showlegend else set()
+        trace.showlegend = trace.name not in named
+        named.add(trace.name)
     ticks = [0.01, 0.1, 0.5, 2, 7, 20]
     drawn.update_xaxes(type="log", matches="x", tickvals=ticks, tickangle=0)
-    drawn.update_annotations(yshift=-26, selector=-1).update_layout(margin_b=64)
+    middle = (len(panels) - 1) % cols // 2 + 1 if panels else 1
+    drawn.update_xaxes(title="Magnitude (tenths of the stream's norm)", row=rows, col=middle)
     return drawn.update_yaxes(title="Balanced accuracy (%)", showticklabels=True, col=1)
 
 
@@ -74,29 +75,33 @@ def vectors(by_hook: Mapping[str, Float[np.ndarray, " d_model"]]) -> go.Figure:
     return drawn.update_yaxes(title="Added (units of the stream)").update_layout(showlegend=True)
 
 
-def _trial_line(line: pd.DataFrame, colour: str, sign: int) -> go.Scatter:
-    line, count = line.sort_values("magnitude"), line["n_heads"].iloc[0]
-    name = f"{count} head{'s' * int(count != 1)}"
-    about = f"heads {list(line['heads'].iloc[0])}, {theme.plain(line['label'].iloc[0])}"
+def _trial_line(line: pd.DataFrame, colour: str) -> go.Scatter:
+    line, first = line.sort_values("magnitude"), line.iloc[0]
+    name = "1 head" if first["n_heads"] == 1 else f"{first['n_heads']} heads"
     return go.Scatter(
         x=line["magnitude"],
         y=100 * line["balanced_accuracy"],
         name=name,
         legendgroup=name,
-        legendrank=count,
+        legendrank=first["n_heads"],
         mode="lines+markers",
-        line={"color": colour, "width": 1.3, "dash": "solid" if sign > 0 else "dot"},
+        line={"color": colour, "width": 1.3, "dash": "solid" if first["sign"] > 0 else "dot"},
         marker={"size": 4},
-        hovertemplate=f"%{{y:.1f}}% at %{{x:.3g}}<extra>{about}</extra>",
+        hovertemplate=f"%{{y:.1f}}% at %{{x:.3g}}<extra>{_direction(first)}</extra>",
     )
 
 
-def _chosen_star(chosen: pd.DataFrame) -> go.Scatter:
+def _chosen_star(trial: pd.Series) -> go.Scatter:
     return go.Scatter(
-        x=chosen["magnitude"],
-        y=100 * chosen["balanced_accuracy"],
-        name="Chosen",
+        x=[trial["magnitude"]],
+        y=[100 * trial["balanced_accuracy"]],
+        name=f"Chosen: {_direction(trial)}, magnitude {trial['magnitude']:.3g}",
         mode="markers",
         marker={"symbol": "star", "size": 14, "color": theme.ORANGE}
         | {"line": {"color": theme.INK, "width": 1}},
     )
+
+
+def _direction(trial: pd.Series) -> str:
+    way = "towards" if trial["sign"] > 0 else "away from"
+    return f"heads {theme.plain(list(trial['heads']), 24)} {way} {theme.plain(trial['label'], 20)}"

@@ -41,7 +41,7 @@ _LAYOUT = {
     "paper_bgcolor": "white",
     "plot_bgcolor": "white",
     "title": {"font": {"size": 16}, "subtitle": {"font": {"color": GREY, "size": 12}}}
-    | {"x": 0.015, "xanchor": "left", "y": 1, "yanchor": "top", "pad": {"t": 26}},
+    | {"x": 0.015, "xanchor": "left", "y": 1, "yanchor": "top", "pad": {"t": 12}},
     "xaxis": _AXIS | {"showgrid": False},
     "yaxis": _AXIS,
 }
@@ -70,7 +70,7 @@ def figure(
     """
     grid.setdefault("cols", math.ceil(max(len(panels), 1) / rows))
     drawn = make_subplots(rows=rows, subplot_titles=list(panels), **grid)
-    top = 48 + 18 * bool(subtitle) + 26 * any(panels)
+    top = 46 + 24 * bool(subtitle) + 24 * any(panels)
     return drawn.update_annotations(font_size=13, yshift=4).update_layout(
         template={"layout": _LAYOUT},
         title={"text": title, "subtitle": {"text": subtitle}},
