@@ -1,1 +1,80 @@
 """Commands for architecture fingerprints."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import noir_lens as nl
+from noir_lens.cli.options import AsJson, DataOptions, ModelOptions, Seed, TrainSize, command
+from noir_lens.cli.output import OutFolder, results_folder, show
+
+
+@command
+def fingerprint(
+    data: DataOptions,
+    model: ModelOptions,
+    other_template: Annotated[
+        list[str] | None,
+        Option(help="Another wording; may be repeated.  [default: an added instruction]"),
+    ] = None,
+    seeds: Annotated[int, Option(help="Repeat on this many disjoint train sets.")] = 3,
+    train_size: TrainSize = 50,
+    magnitude: Annotated[
+        float, Option(help="Steer along each head by this many tenths of the stream's norm.")
+    ] = 5.0,
+    seed: Seed = 0,
+    out: OutFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Map where a model forms a decision and can be corrected, across seeds and templates."""
+    from noir_lens.experiments.fingerprints.one_model import plan
+    from noir_lens.plots import save_figure
+
+    task = data.load().distinct()
+    folder = results_folder(out, task.name)
+    templates = other_template and [one.replace("\\n", "\n") for one in other_template]
+    options: dict[str, Any] = {"templates": templates, "seeds": seeds, "train_size": train_size}
+    options |= {"magnitude": magnitude, "seed": seed}
+    plan(task, **options)  # a mistake in these should not wait for the model
+    found = nl.fingerprint(model.load(), task, **options)
+    files = {
+        "fingerprint": found.save(folder / "fingerprint.safetensors"),
+        "figure": save_figure(found.plot(), folder / "fingerprint.html"),
+    }
+    agreement = found.agreement()
+    alike = agreement.drop(columns="task").to_string(index=False, float_format="{:.2f}".format)
+    show(
+        as_json,
+        found.summary() if as_json else f"Agreement between runs:\n{alike}\n\n{found.summary()}",
+        found.to_frame(),
+        files,
+        model=found.model,
+        task=task.name,
+        crystallization_depth=found.crystallization_depth(),
+        agreement=agreement.to_dict("records"),
+    )
+
+
+@command
+def compare_fingerprints(
+    files: Annotated[list[Path], Argument(help="Two or more files that `fingerprint` saved.")],
+    out: OutFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare saved fingerprints by relative depth. Loads no model."""
+    from noir_lens.plots.files import html_figure, html_page
+    from noir_lens.storage import write_atomically
+
+    folder = results_folder(out, "fingerprints")
+    result = nl.compare_fingerprints(files)
+    views = (result.plot, result.plot_profiles, result.plot_correlations)
+    figures = "".join(html_figure(view(task)) for task in result.tasks for view in views)
+    written = {
+        "comparison": result.save(folder / "fingerprints.safetensors"),
+        "figures": write_atomically(
+            folder / "fingerprints.html", html_page("Architecture fingerprints", figures)
+        ),
+    }
+    table = result.to_frame() if as_json else result.overview()
+    show(as_json, result.summary(), table, written, mismatches=result.mismatches)

@@ -1,0 +1,216 @@
+"""A model's fingerprint: the same measurements on several train sets and in several templates."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations, product
+from statistics import median_high
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from noir_lens import __version__
+from noir_lens.experiments.fingerprints.gains import MAGNITUDE, check_measurable
+from noir_lens.experiments.fingerprints.profiles import MEASURES, rank_correlation
+from noir_lens.experiments.fingerprints.runs import CURVES, Run
+from noir_lens.experiments.fingerprints.topology import Topology
+from noir_lens.messages import NoirLensError, check_choice, listing, log, progress
+from noir_lens.plots import fingerprints as plots
+from noir_lens.prompts import PromptFormat
+from noir_lens.result import Result
+from noir_lens.task import Task, digests
+
+Templates = Sequence[str] | Mapping[str, Sequence[str]] | None
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Fingerprint(Result):
+    """A run for each task, template and seed. Where `task` may be left out, it is the first."""
+
+    model: str
+    runs: tuple[Run, ...]
+    settings: dict[str, dict[str, Any]]
+    """By task, all that decided its runs apart from the model."""
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return tuple(self.settings)
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.runs[0].lens)
+
+    def runs_of(self, task: str | None = None) -> list[Run]:
+        task = self.tasks[0] if task is None else task
+        check_choice("task", task, self.tasks)
+        return [run for run in self.runs if run.task == task]
+
+    def topology(self, task: str | None = None) -> Topology:
+        """The correction topology, averaged over a task's runs."""
+        return Topology.mean([run.topology for run in self.runs_of(task)])
+
+    def curves(self, task: str | None = None) -> pd.DataFrame:
+        """The lens's and a linear probe's AUROC by layer: the runs' mean, lowest and highest."""
+        columns = {"layer": np.arange(self.n_layers)}
+        for name in CURVES:
+            values = np.stack([run.measures[name] for run in self.runs_of(task)])
+            columns |= {name: values.mean(0), f"{name}_low": values.min(0)}
+            columns[f"{name}_high"] = values.max(0)
+        return pd.DataFrame(columns)
+
+    def crystallization_depth(self, task: str | None = None) -> float | None:
+        """The runs' median, as a share of the blocks. `None` if half or more never crystallize."""
+        median = median_high(run.crystallization_depth or np.inf for run in self.runs_of(task))
+        return None if median == np.inf else median
+
+    def agreement(self) -> pd.DataFrame:
+        """How alike two runs are, on average, when only the seed or only the template differs.
+
+        1 is the same. Curves and maps are compared by rank correlation, chosen heads by their
+        overlap (Jaccard's), and layers by how often they are the same one.
+        """
+        rows = []
+        for task, (measure, alike) in product(self.tasks, _LIKENESSES.items()):
+            row: dict[str, Any] = {"task": task, "measure": measure}
+            for column, shared in (("across_seeds", "template"), ("across_templates", "seed")):
+                pairs = combinations(self.runs_of(task), 2)
+                scores = [alike(a, b) for a, b in pairs if vars(a)[shared] == vars(b)[shared]]
+                row[column] = pd.Series(scores, dtype=float).mean()
+            rows.append(row)
+        return pd.DataFrame(rows)
+
+    def summary(self) -> str:
+        return " ".join([f"{self.model}, {self.n_layers} layers.", *map(self._told, self.tasks)])
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per run. Accuracies are balanced, and cross-validated on its train examples."""
+        names = ("task", "template", "seed", "crystallization_layer", "layer", "heads")
+        rows = [{name: getattr(run, name) for name in names} | run.accuracies for run in self.runs]
+        return pd.DataFrame(rows).astype({"crystallization_layer": "Int64", "layer": "Int64"})
+
+    def plot(self, task: str | None = None) -> Any:
+        """The curves above the three maps, for one task or side by side for the first few."""
+        tasks = self.tasks[: plots.MOST_COLUMNS] if task is None else [task]
+        return plots.fingerprint(self.model, [self.column(one, one) for one in tasks])
+
+    def column(self, task: str, title: str) -> plots.Column:
+        """What a figure shows of one task."""
+        depth = self.crystallization_depth(task)
+        return plots.Column(title, self.curves(task), depth, self.topology(task).maps)
+
+    def _told(self, task: str) -> str:
+        runs, depth = self.runs_of(task), self.crystallization_depth(task)
+        last = self.curves(task).iloc[-1]
+        never = sum(run.crystallization_layer is None for run in runs)
+        when = f"crystallizes at depth {depth:.2f}" if depth else "does not crystallize"
+        count = f"never in {never} of {len(runs)}" if never else f"the median of {len(runs)}"
+        return (
+            f"On {task} the decision {when} ({count} runs); the last layer's AUROC is "
+            f"{last['lens']:.2f} by the lens and {last['probe']:.2f} by a linear probe."
+        )
+
+
+def fingerprint(
+    model: Any,
+    tasks: Task | Iterable[Task],
+    *,
+    templates: Templates = None,
+    seeds: int = 3,
+    train_size: int = 50,
+    magnitude: float = MAGNITUDE,
+    seed: int = 0,
+) -> Fingerprint:
+    """Chronometry, both methods and the correction topology, for each task, template and seed.
+
+    Each of the `seeds`, counted from `seed`, has `train_size` examples of its own. `templates`
+    are tried beside each task's own: a list, or a list for each task's name. By default there is
+    one, the task's own behind a line that names the labels. `magnitude` is that of the steering
+    along each head, in tenths of the stream's norm.
+    """
+    plans = plan(tasks, templates, seeds, train_size, magnitude, seed)
+    jobs, settings = [], {}
+    for trains, others in plans:
+        own = trains[0].format.for_model(model)
+        wordings = dict.fromkeys([own.template, *(_instructed(own) if others is None else others)])
+        formats = [own.options() | {"template": wording} for wording in wordings]
+        for (number, options), (offset, train) in product(enumerate(formats), enumerate(trains)):
+            jobs.append((train.replace(**options), number, seed + offset))
+        settings[trains[0].name] = {
+            **{name: value for name, value in own.options().items() if name != "template"},
+            "templates": tuple(wordings),
+            "seeds": seeds,
+            "train_size": train_size,
+            "examples": _checksum(trains),
+            "magnitude": magnitude,
+            "version": __version__,
+        }
+    runs = []
+    with progress("Fingerprinting", len(jobs), "run") as bar:
+        for train, template, run_seed in jobs:
+            log.info(f"Measuring {train.name} in template {template}, with seed {run_seed}.")
+            runs.append(Run.of(model, train, template, run_seed, magnitude))
+            bar.update()
+    return Fingerprint(model=runs[0].topology.model, runs=tuple(runs), settings=settings)
+
+
+def plan(
+    tasks: Task | Iterable[Task],
+    templates: Templates,
+    seeds: int,
+    train_size: int,
+    magnitude: float,
+    seed: int,
+) -> list[tuple[list[Task], Sequence[str] | None]]:
+    """Each task's train sets and other templates. Refuses all that it can without a model."""
+    tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
+        raise NoirLensError("Expected one or more tasks; make each with noir_lens.load_task.")
+    names = [task.name for task in tasks]
+    if len(set(names)) < len(names):
+        raise NoirLensError(
+            f"Two tasks share a name in {listing(names)}; rename one with task.replace(name=...)."
+        )
+    if seeds < 1:
+        raise NoirLensError(f"seeds={seeds} leaves nothing to measure; use 1 or more, better 3.")
+    by_name = templates if isinstance(templates, Mapping) else dict.fromkeys(names, templates)
+    for name in by_name:
+        check_choice("task", name, names)
+    plans = []
+    for task in tasks:
+        others = by_name.get(task.name)
+        others = [others] if isinstance(others, str) else others
+        trains, _ = task.folds(train_size, seeds, seed)
+        check_measurable(trains[0], magnitude)
+        for template in others or ():
+            trains[0].replace(template=template)
+        plans.append((trains, others))
+    return plans
+
+
+def _instructed(own: PromptFormat) -> list[str]:
+    """A rewording that keeps the meaning of any template, even one that explains its labels."""
+    *others, last = own.classes
+    return [f"Read the following, then answer {', '.join(others)} or {last}.\n\n{own.template}"]
+
+
+def _checksum(trains: Sequence[Task]) -> str:
+    parts = (part for train in trains for part in (digests(train.texts), train.targets))
+    return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()[:16]
+
+
+def _by_rank(measure: str) -> Callable[[Run, Run], float]:
+    return lambda a, b: rank_correlation(a.measures[measure], b.measures[measure])
+
+
+def _overlap(a: Run, b: Run) -> float:
+    first, second = ({(run.layer, head) for head in run.heads} for run in (a, b))
+    return len(first & second) / len(first | second) if first | second else 1.0
+
+
+_LIKENESSES: dict[str, Callable[[Run, Run], float]] = {
+    **{measure: _by_rank(measure) for measure in MEASURES},
+    "crystallization layer": lambda a, b: float(a.crystallization_layer == b.crystallization_layer),
+    "chosen layer": lambda a, b: float(a.layer == b.layer),
+    "chosen heads": _overlap,
+}

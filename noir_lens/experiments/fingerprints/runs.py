@@ -1,0 +1,79 @@
+"""One run of a fingerprint: all that one pass over one train set, in one template, shows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from noir_lens import stats
+from noir_lens.deep_noir import Settings, deep_noir
+from noir_lens.experiments.fingerprints.topology import Topology
+from noir_lens.lens import chronometry
+from noir_lens.recording import Recording, record
+from noir_lens.relay import relay
+from noir_lens.storage import Saved
+from noir_lens.task import Task
+
+CURVES = ("lens", "probe")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run(Saved):
+    task: str
+    template: int
+    """0 is the task's own template."""
+    seed: int
+    lens: Float[np.ndarray, " layer"]
+    """The logit lens's AUROC."""
+    probe: Float[np.ndarray, " layer"]
+    """A linear probe's leave-one-out AUROC."""
+    crystallization_layer: int | None
+    topology: Topology
+    layer: int | None
+    """The layer that Deep Noir chose, with `heads`. `None` if nothing helped."""
+    heads: tuple[int, ...]
+    accuracies: dict[str, float]
+    """Balanced and cross-validated on the train examples: unsteered, bias, deep-noir, relay."""
+
+    @classmethod
+    def of(cls, model: Any, train: Task, template: int, seed: int, magnitude: float) -> "Run":
+        recording = record(model, train, seed=seed)
+        curve = chronometry(model, train, recording=recording)
+        constant, relayed = deep_noir(recording, Settings()), relay(recording)
+        accuracies = {"unsteered": constant.unsteered_train_accuracy}
+        accuracies["bias"] = _bias_accuracy(recording)
+        accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}
+        return cls(
+            task=train.name,
+            template=template,
+            seed=seed,
+            lens=curve.auroc,
+            probe=curve.probe_auroc,
+            crystallization_layer=curve.crystallization_layer,
+            topology=Topology.of(recording, constant.head_scores, relayed, magnitude),
+            layer=constant.layer,
+            heads=constant.heads,
+            accuracies=accuracies,
+        )
+
+    @property
+    def measures(self) -> dict[str, np.ndarray]:
+        """The curves, by layer, and the maps, by layer and head."""
+        return {name: getattr(self, name) for name in CURVES} | self.topology.maps
+
+    @property
+    def crystallization_depth(self) -> float | None:
+        """The share of the blocks that have run when the decision crystallizes."""
+        layer = self.crystallization_layer
+        return None if layer is None else (layer + 1) / len(self.lens)
+
+
+def _bias_accuracy(recording: Recording) -> float:
+    """The bias control's balanced accuracy, with each fold's bias taken from the others."""
+    logits = recording.label_logits(recording.sample.resid[:, -1])
+    targets, folds, unbiased = recording.sample_targets, recording.sample_folds, logits.copy()
+    for fold in np.unique(folds):
+        others = folds != fold
+        unbiased[~others] -= stats.mean_logits(logits[others], targets[others])
+    return float(stats.balanced_accuracy(unbiased, targets))
