@@ -96,13 +96,20 @@ class Checkpoint:
                 f"{self.source} lacks the weight {min(bad)} in the shape that its config.json "
                 "asks for; download or save the whole model again."
             )
+        for module in model.modules():
+            # On some CPUs bitsandbytes would repack the weights for a kernel with no gradient.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return model
 
 
 def _check_kind(source: str, config: Any) -> None:
-    kind = (config.architectures or ["ForCausalLM"])[0]
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+
+    kind = (config.architectures or [MASKED.get(config.model_type, "ForCausalLM")])[0]
     causal = kind.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
     if config.is_encoder_decoder or not causal:
+        kind = kind if config.architectures else f"{config.model_type} model"
         raise NoirLensError(
             f"{source} is a {kind}, not a decoder-only language model; choose one, such as gpt2."
         )

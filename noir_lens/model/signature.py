@@ -19,7 +19,7 @@ from noir_lens.storage import Saved
 
 _TOKENS = 12
 _SAMPLES = 64
-_HALVES = (torch.bfloat16, torch.float16)
+_PIECE = 2**17  # values that stay in a CPU's cache
 # HookedTransformer's biases have two axes, and a bridge keeps a joint qkv beside its three parts.
 _NOT_A_MATRIX = re.compile(r"(^|\.)(_?b_\w+$|qkv\.)")
 
@@ -136,12 +136,18 @@ def _measure(net: Steerable) -> Signature:
 def _checksums(block: nn.Module) -> Int[np.ndarray, " 2"]:
     """Sums of bit patterns, which are exact in any order."""
     sums = [
-        torch.stack([piece.to(half).view(torch.int16).sum(dtype=torch.int32) for half in _HALVES])
+        torch.stack([bits.sum(dtype=torch.int32) for bits in _bit_patterns(piece)])
         for name, weight in block.named_parameters()
         if weight.ndim > 1 and not weight.is_meta and not _NOT_A_MATRIX.search(name)
-        for piece in weight.data.flatten().split(2**17 if weight.is_cpu else 2**26)
+        for piece in weight.data.flatten().split(_PIECE if weight.is_cpu else weight.numel())
     ]
     return sum((part.cpu().numpy() for part in sums), np.zeros(2, np.int32))
+
+
+def _bit_patterns(values: Tensor) -> list[Tensor]:
+    if values.dtype == torch.uint8:  # two 4-bit weights, paired as the device's kernel likes
+        return [(values >> 4) + (values & 15)] * 2
+    return [values.to(half).view(torch.int16) for half in (torch.bfloat16, torch.float16)]
 
 
 def _sample(values: Tensor) -> Tensor:

@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+from functools import partial
+from itertools import islice, product
+
+import pytest
+import tiny
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import noir_lens as nl
+from noir_lens import limits
+from noir_lens.model import memory
+
+TRAIN = tiny.task(24)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.model("bridge-llama")
+
+
+def peak_tensor_bytes(job):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        job()
+    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held, peak = 0, 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        peak = max(peak, held := held + event.nbytes())
+    return peak
+
+
+@pytest.mark.parametrize(("max_text_tokens", "most"), [(512, 530), (10**6, 640)])
+def test_a_text_of_50_000_words_is_cut_and_counted_and_keeps_its_question(
+    model, caplog, max_text_tokens, most
+):
+    texts, labels = ["great " + "plot " * 50_000, "dull"], ["good", "bad"]
+    task = nl.Task(texts, labels, template=tiny.TEMPLATE, max_text_tokens=max_text_tokens)
+    tokens = task.tokens(model)[0]
+    prompt = model.tokenizer.decode(tokens)
+    assert most - 30 < len(tokens) <= most
+    assert "Review: great plot" in prompt
+    assert prompt.endswith(" plot\nAnswer:")
+    assert nl.evaluate(model, task).n_cut == 1
+    assert "Cut 1 of 2 texts" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["deep-noir", "relay"])
+def test_5_000_examples_take_no_more_tensor_memory_than_500(model, method):
+    # With texts of one length, both runs have batches of one size.
+    texts = [" ".join(words) for words in islice(product(tiny.FILLER, repeat=4), 5_000)]
+    many = nl.Task(texts, ["bad", "good"] * 2_500, template=tiny.TEMPLATE)
+    found = nl.discover(model, TRAIN, method=method)
+    peaks = [peak_tensor_bytes(partial(nl.evaluate, model, t, found)) for t in (many[:500], many)]
+    assert 0 < peaks[1] < 1.1 * peaks[0]
+
+
+def test_a_run_that_cannot_fit_is_refused_before_the_model_runs(monkeypatch):
+    model, calls = tiny.model(), []
+    model.blocks[0].hook_resid_pre.register_forward_hook(lambda *_: calls.append(1))
+    monkeypatch.setattr(memory, "_free_in_container", lambda: 10_000)
+    with pytest.raises(nl.NoirLensError, match=r"needs about .* fewer train examples"):
+        nl.discover(model, TRAIN)
+    assert not calls
+
+
+@pytest.mark.parametrize(("limit", "fits"), [("max", True), ("5000", True), ("4999", False)])
+def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch, limit, fits):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    (tmp_path / "memory.stat").write_text("anon 3000\nfile 1500\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    assert (memory.free_bytes(torch.device("cpu")) >= 2000) == fits
+
+
+def test_too_many_train_examples_are_refused(model):
+    with pytest.raises(nl.NoirLensError, match=r"task\.split"):
+        nl.discover(model, tiny.task(limits.MAX_TRAIN_EXAMPLES + 1))
+
+
+MEASURED = """
+import json, random, time, noir_lens as nl
+from pathlib import Path
+model, reviews = nl.load_model("pythia-70m", device="cpu"), nl.load_task("sentiment")
+found = nl.discover(model, reviews.split(20)[0], method="relay")
+rng, words, rows = random.Random(0), " ".join(reviews.texts).split(), []
+texts = [" ".join(rng.choices(words, k=rng.randint(3, 10))) for _ in range(5000)]
+many = reviews.replace(texts=texts, labels=reviews.classes * 2500)
+for n in (500, 5000):
+    Path("/proc/self/clear_refs").write_text("5")  # or the peak would be that of loading
+    start = time.process_time()
+    nl.evaluate(model, many[:n], found)
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    rows.append({"ms": (time.process_time() - start) / n * 1e3, "MB": peak / 1e3})
+print(json.dumps(rows))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_a_real_model_takes_the_same_memory_and_time_per_example_for_5_000_as_for_500():
+    done = subprocess.run([sys.executable, "-c", MEASURED], stdout=subprocess.PIPE, check=True)
+    few, many = json.loads(done.stdout)
+    print(few, many)
+    assert many["MB"] < 1.1 * few["MB"]
+    assert many["ms"] < 1.5 * few["ms"]
