@@ -1,1 +1,218 @@
 """Commands for the experiments of the paper."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from noir_lens.cli.options import (
+    AsJson,
+    DataOptions,
+    MaxHeldOut,
+    ModelOptions,
+    Seed,
+    TrainSize,
+    command,
+)
+from noir_lens.cli.output import OutFolder, results_folder, show
+from noir_lens.messages import NoirLensError, check_choice, first_line
+
+if TYPE_CHECKING:
+    from noir_lens.result import Result
+    from noir_lens.task import Task
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    train_size: TrainSize = 50
+    folds: Annotated[int, Option(min=1, help="Repeat on this many disjoint train sets.")] = 1
+    max_held_out: MaxHeldOut = 200
+    seed: Seed = 0
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    out: OutFolder = None
+    as_json: AsJson = False
+
+
+@command
+def baselines(
+    data: DataOptions, model: ModelOptions, runs: RunOptions, output: OutputOptions
+) -> None:
+    """Score Deep Noir beside RepE, RepE with a grid search, and random search."""
+    task, folder = _prepare("baselines", data, output)
+    from noir_lens.experiments.paper import compare_baselines
+
+    _finish("baselines", compare_baselines(model.load(), task, **vars(runs)), folder, output)
+
+
+@command
+def ablations(
+    data: DataOptions,
+    model: ModelOptions,
+    runs: RunOptions,
+    output: OutputOptions,
+    variant: Annotated[
+        list[str] | None,
+        Option(
+            help="no-mask, no-calibration, no-ranking, slices, all-positions or a baseline; "
+            "repeat it for several.  [default: the first four]"
+        ),
+    ] = None,
+) -> None:
+    """Score Deep Noir with each of its parts taken out, and rank layers under other weights."""
+    task, folder = _prepare("ablations", data, output)
+    from noir_lens.experiments.paper.ablations import VARIANTS, ablate
+
+    for name in variant or ():
+        check_choice("--variant", name, VARIANTS)
+    result = ablate(model.load(), task, **vars(runs), **_given(variants=variant))
+    ratios = result.weight_ratios.to_dict("records")
+    _finish("ablations", result, folder, output, weight_ratios=ratios)
+
+
+@command
+def washout(
+    data: DataOptions,
+    model: ModelOptions,
+    runs: RunOptions,
+    output: OutputOptions,
+    size: Annotated[
+        list[float] | None,
+        Option(help="A share of the weight's norm; repeatable.  [default: 0.0001, 0.001, 0.01]"),
+    ] = None,
+    rank: Annotated[int, Option(min=1, help="Singular directions that the update reads.")] = 4,
+) -> None:
+    """Write Deep Noir's vector into the weights, beside adding it as an activation."""
+    task, folder = _prepare("washout", data, output)
+    from noir_lens.experiments.paper import measure_washout
+
+    result = measure_washout(model.load(), task, rank=rank, **vars(runs), **_given(sizes=size))
+    _finish("washout", result, folder, output)
+
+
+@command
+def audit(
+    data: DataOptions,
+    model: ModelOptions,
+    runs: RunOptions,
+    output: OutputOptions,
+    steering: Annotated[
+        Path | None, Option(help="A saved steering.  [default: fit both methods]")
+    ] = None,
+    sentences: Annotated[
+        Path | None, Option(help="Your own sentences, one a line, each with {label} in it.")
+    ] = None,
+    harden: Annotated[bool, Option("--harden", help="Also fit on injected copies.")] = False,
+    cap: Annotated[
+        float | None, Option(min=0, max=1, help="Save the best steering with at most this V.")
+    ] = None,
+) -> None:
+    """Count the answers that flip when a text asks for another label, by magnitude."""
+    from noir_lens.evaluation import steering_of
+    from noir_lens.experiments import paper
+    from noir_lens.storage import load
+
+    saved = steering_of(load(steering)) if steering else None
+    task_options = saved.origin.format.options() if saved else {}
+    task, folder = _prepare("audit", data, output, **task_options)
+    own = _lines(sentences) if sentences else None
+    loaded = model.load(saved.origin.model) if saved else model.load()
+    result = paper.audit(loaded, task, saved, sentences=own, harden=harden, **vars(runs))
+    files, notes, facts = {}, [], {}
+    if cap is not None:
+        try:
+            best = result.best(cap)
+        except NoirLensError:
+            _finish("audit", result, folder, output)  # it shows which caps can be met
+            raise
+        files["steering"] = best.steering.save(folder / "capped-steering.safetensors")
+        notes.append(f"Chosen on the train examples for V <= {cap:g}; {best.summary()}")
+        facts["capped"] = best.to_frame().iloc[-1].to_dict()
+    _finish("audit", result, folder, output, files, notes, **facts)
+
+
+@command
+def reasoning(
+    data: DataOptions, model: ModelOptions, runs: RunOptions, output: OutputOptions
+) -> None:
+    """Score both methods on multiple-choice questions, beside their controls."""
+    task, folder = _prepare("reasoning", data, output)
+    from noir_lens.experiments.paper import compare_on_questions
+
+    _finish("reasoning", compare_on_questions(model.load(), task, **vars(runs)), folder, output)
+
+
+@command
+def study(
+    file: Annotated[Path, Argument(help="A TOML file of models, tasks, seeds and experiments.")],
+    data: Annotated[
+        Path | None, Option(help="The folder of its data files.  [default: the file's own]")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(help="A Dask scheduler's address.  [default: run in this process]")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="Cells that are saved here do not run again.  [default: noir-lens-out/NAME]"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a grid of experiments, saving each cell as it ends, and write a table and a report."""
+    folder = results_folder(out or Path("noir-lens-out", file.stem), file.stem)
+    from noir_lens.experiments.study import run_study
+    from noir_lens.readers import write_table
+    from noir_lens.report import write_page
+
+    done = run_study(file, folder, data=data, scheduler=scheduler)
+    sections = {"All runs": done, **done.results}
+    files = {
+        "table": write_table(done.to_frame(), folder / "table.csv"),
+        "layers": write_table(done.layers, folder / "layers.csv"),
+        "report": write_page(folder / "report.html", f"Study: {done.name}", sections),
+    }
+    show(as_json, done.summary(), done.to_frame(), files, failures=done.failures)
+    if done.failures:
+        raise NoirLensError(f"{len(done.failures)} cell(s) failed; put them right and run again.")
+
+
+def _prepare(
+    name: str, data: DataOptions, output: OutputOptions, **task_options: Any
+) -> tuple["Task", Path]:
+    task = data.load(**task_options)
+    return task, results_folder(output.out, f"{task.name}-{name}")
+
+
+def _finish(
+    name: str,
+    result: "Result",
+    folder: Path,
+    output: OutputOptions,
+    files: dict[str, Path] | None = None,
+    notes: list[str] | None = None,
+    **facts: Any,
+) -> None:
+    from noir_lens.report import write_page
+
+    written = {
+        name: result.save(folder / f"{name}.safetensors"),
+        "report": write_page(folder / f"{name}.html", name.capitalize(), [result]),
+    }
+    table = result.to_frame() if output.as_json else result.overview()
+    summary = "\n".join([result.summary(), *(notes or ())])
+    show(output.as_json, summary, table, written | (files or {}), **facts)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise NoirLensError(
+            f"Cannot read {path} ({first_line(error)}); give a UTF-8 file with a sentence a line."
+        ) from error
