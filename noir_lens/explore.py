@@ -114,7 +114,7 @@ def _deep_noir_controls(widgets: Any, found: DeepNoirDiscovery, recording: Recor
         layer, count = found.layer, len(found.heads)
         magnitude = found.magnitude * int(found.chosen["sign"].iloc[0])
         # The train examples' unit, so that the sliders start on exactly the steering found.
-        units[layer] = float(found.steering.vector.norm()) / found.magnitude
+        units[layer] = float(found.steering.vector.norm()) / abs(found.magnitude)
     layers, counts = (sorted(set(axis)) for axis in zip(*directions, strict=True))
     reach = max(HIGHEST, abs(magnitude))
     sliders = {

@@ -101,12 +101,9 @@ class Chronometry(Result):
 
     def to_frame(self) -> pd.DataFrame:
         """A row per layer. Probabilities are of the right label; classes count equally."""
-        weights, examples = stats.class_weights(self.targets), np.arange(len(self.targets))
+        weights = stats.class_weights(self.targets)
         columns: dict[str, Any] = {"layer": np.arange(self.logits.shape[1])}
-        for prefix, logits in (("", self.logits), ("centred_", self.centred_logits)):
-            right = softmax(logits, axis=-1)[examples, :, self.targets]
-            columns[f"{prefix}probability"] = weights @ right
-            columns[f"{prefix}accuracy"] = weights @ (logits.argmax(-1) == self.targets[:, None])
+        columns |= {measure: weights @ values for measure, values in self._per_example().items()}
         columns |= {"auroc": self.auroc, "probe_auroc": self.probe_auroc}
         return pd.DataFrame(columns | {"answer_mass": weights @ self.answer_mass})
 
@@ -118,14 +115,13 @@ class Chronometry(Result):
         examples, lines = np.arange(len(self.targets)), {}
         groups = {self.classes[i]: self.targets == i for i in np.unique(self.targets)}
         draws = [examples, *_draws(self.targets)]
-        for prefix, logits in (("", self.logits), ("centred_", self.centred_logits)):
-            right = softmax(logits, axis=-1)[examples, :, self.targets]
+        for measure, values in self._per_example().items():
             means = {
-                label: np.stack([right[rows[inside]].mean(0) for rows in draws])
+                label: np.stack([values[rows[inside]].mean(0) for rows in draws])
                 for label, inside in groups.items()
             }
             means[""] = np.mean(list(means.values()), 0)
-            lines |= {(f"{prefix}probability", label): mean for label, mean in means.items()}
+            lines |= {(measure, label): mean for label, mean in means.items()}
         lines["auroc", ""] = _resampled_auroc(self.logits, self.targets)
         if len(self.probe_targets):
             lines["probe_auroc", ""] = _resampled_auroc(self.probe_scores, self.probe_targets)
@@ -147,6 +143,14 @@ class Chronometry(Result):
         if others:
             return plots.crystallization_side_by_side(several, shared)
         return plots.crystallization(several[0])
+
+    def _per_example(self) -> dict[str, Float[np.ndarray, "example layer"]]:
+        """The right label's probability, and whether it leads, both raw and centred."""
+        examples, measures = np.arange(len(self.targets)), {}
+        for prefix, logits in (("", self.logits), ("centred_", self.centred_logits)):
+            measures[f"{prefix}probability"] = softmax(logits, axis=-1)[examples, :, self.targets]
+            measures[f"{prefix}accuracy"] = 1.0 * (logits.argmax(-1) == self.targets[:, None])
+        return measures
 
     def _crystallization(self, rows: np.ndarray) -> int | None:
         logits, targets = self.logits[rows].swapaxes(0, 1), self.targets[rows]

@@ -10,7 +10,8 @@ import plotly.graph_objects as go
 from noir_lens.plots import theme
 
 _PANELS = ("Said: the logit lens", "With each layer's bias removed", "Decodable beside said")
-_COLUMNS = {"probability": 1, "centred_probability": 2, "auroc": 3, "probe_auroc": 3}
+_COLUMNS = {"probability": 1, "accuracy": 1, "centred_probability": 2, "centred_accuracy": 2}
+_COLUMNS |= {"auroc": 3, "probe_auroc": 3}
 _MOST_COLOURED_CLASSES = 6
 _MOST_LAYERS_WITH_MARKERS = 16
 
@@ -41,8 +42,10 @@ def crystallization(curves: Curves) -> go.Figure:
     drawn = _panels(
         f"The decision {when(curves.layer)}",
         f"{theme.plain(curves.name, 56)}. Bands are 95% intervals{spread}.",
+        "P(right label), among the labels",
         legend_rows=1 + (3 < len(labels) <= _MOST_COLOURED_CLASSES),
     )
+    drawn.update_yaxes(range=None, col=2)  # without its bias, a weak lens stays near chance
     for measure in ("probability", "centred_probability"):
         if len(labels) > _MOST_COLOURED_CLASSES:
             _add_line(drawn, curves.line(measure), theme.BLUE, f"Mean of {len(labels)} classes")
@@ -63,12 +66,13 @@ def crystallization(curves: Curves) -> go.Figure:
 
 
 def crystallization_side_by_side(several: Sequence[Curves], subtitle: str) -> go.Figure:
-    """A colour for each, with the classes averaged. Unequal depths share a relative axis."""
+    """Accuracy and AUROC, in a colour for each. Unequal depths share a relative axis."""
     relative = len({curves.n_layers for curves in several}) > 1
     drawn = _panels(
         "Where the decision crystallizes",
         f"{theme.plain(subtitle, 44)}{'. ' * bool(subtitle)}Dashed: the crystallization layer. "
         "Dotted: a linear probe. Bands are 95% intervals.",
+        "Balanced accuracy (0 to 1)",
         legend_rows=(len(several) + 1) // 2,
     )
     for i, curves in enumerate(several):
@@ -76,7 +80,7 @@ def crystallization_side_by_side(several: Sequence[Curves], subtitle: str) -> go
         # Layer 0 is read after the first block, so it is already 1 / n_layers deep.
         shift, scale = (1, curves.n_layers) if relative else (0, 1)
         name = f"{theme.plain(curves.name)} ({'never' if layer is None else f'layer {layer}'})"
-        for measure in _COLUMNS:
+        for measure in ("accuracy", "centred_accuracy", "auroc", "probe_auroc"):
             line, dash = curves.line(measure), "dot" if measure == "probe_auroc" else "solid"
             line = line.assign(layer=(line["layer"] + shift) / scale)
             _add_line(drawn, line, colour, name, dash, shaded=dash == "solid")
@@ -102,10 +106,10 @@ def _marker_line(colour: str) -> dict[str, Any]:
     return {"color": colour, "dash": "dash", "width": 1.2}
 
 
-def _panels(title: str, subtitle: str, legend_rows: int) -> go.Figure:
+def _panels(title: str, subtitle: str, measure: str, legend_rows: int) -> go.Figure:
     height = 380 + 20 * legend_rows
     drawn = theme.figure(title, subtitle, panels=_PANELS, height=height, horizontal_spacing=0.085)
-    drawn.update_yaxes(title="P(right label), among the labels", range=[-0.02, 1.02])
+    drawn.update_yaxes(title=measure, range=[-0.02, 1.02])
     return drawn.update_yaxes(title="AUROC (0.5 is chance)", col=3)
 
 

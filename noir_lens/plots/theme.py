@@ -18,6 +18,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 BLUE, RED, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
 INK, GREY, GRID = "#222222", "#6B6B6B", "#E9E9E9"
 SEQUENTIAL = ("#FFFFFF", "#A9D3EE", BLUE, "#02304D")
+PALE = ("#FFFFFF", SKY)
+"""For cells with text on them."""
 DIVERGING = ("#7F3400", "#EE9A5A", "#FFFFFF", "#6FB1DC", "#033F66")
 FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
 
@@ -134,11 +136,13 @@ def add_head_map(
 ) -> None:
     """Fill a panel with a layer-by-head map, its colour bar to the right. Zero is white."""
     panel, reach = drawn.get_subplot(row, col), float(np.abs(np.nan_to_num(values)).max()) or 1.0
+    # With as many decimals as the other ticks, zero keeps the bar's title clear of them.
+    decimals = max(0, 1 - math.floor(math.log10(reach)))
     defaults = {
         "colorscale": DIVERGING if signed else SEQUENTIAL,
         "zmin": -reach if signed else 0,
         "zmax": reach,
-        "colorbar": colour_bar(drawn, unit, row=row, col=col),
+        "colorbar": colour_bar(drawn, unit, row=row, col=col) | {"tickformat": f".{decimals}f"},
         "hovertemplate": f"layer %{{x}}, head %{{y}}: %{{z:.3g}} {unit}<extra></extra>",
     }
     drawn.add_trace(go.Heatmap(z=values.T, **defaults | style), row, col)

@@ -1,0 +1,121 @@
+import html
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+from plotly.offline import get_plotlyjs
+
+import noir_lens as nl
+from noir_lens.report import write_page, write_report
+
+LABELS = ("</script><b>", "=1+1 $x$ {0} %{y}")
+NAME = "</title><b>{0} $x$ =1+1</script>"
+
+
+@pytest.fixture(scope="module")
+def results():
+    """One result of every kind, with markup wherever a user's words can go."""
+    model, plain = tiny.model(tiny.SOME_MODELS[-1]), tiny.task(60)
+    labels = [LABELS[target] for target in plain.targets]
+    train, held_out = nl.Task(plain.texts, labels, template=tiny.TEMPLATE, name=NAME).split(30)
+    comparison, curve = nl.compare(model, train, held_out), nl.chronometry(model, train)
+    found, relay = (comparison.discoveries[method][0] for method in ("deep-noir", "relay"))
+    lens = nl.chronometry(model, "".join(LABELS), labels=LABELS)
+    return {
+        "comparison": comparison,
+        "curve": curve,
+        "found": found,
+        "lens": replace(lens, model=NAME, vocabulary=dict.fromkeys(lens.vocabulary, "<b>$x$")),
+        "evaluation": comparison.evaluations["relay"][0],
+        "relay": relay,
+        "reads": relay.steering,
+        "steering": found.steering,
+        "ranking": found.ranking,
+        "heads": found.head_scores,
+    }
+
+
+@pytest.fixture(scope="module")
+def report(results, tmp_path_factory):
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    return write_report(path, results["comparison"], results["curve"])
+
+
+def test_the_verdict_comes_first_and_plotly_is_embedded_once(report, results):
+    _, page = report.read_text("utf-8").split(get_plotlyjs())
+    parts = [html.escape(results["comparison"].verdict), "Recommended", "<table", "<figure>"]
+    places = [page.index(part) for part in parts]
+    assert places == sorted(places)
+    assert f"{results['comparison'].accuracy('relay'):.1%}</td>" in page
+    assert "http" not in page
+
+
+def test_the_chosen_heads_are_outlined(report, results):
+    found = results["found"]
+    page = report.read_text("utf-8").split(get_plotlyjs())[1]
+    assert found.heads
+    for head in found.heads:
+        box = f'"x0":{found.layer - 0.5},"x1":{found.layer + 0.5},"xref":"x","y0":{head - 0.5}'
+        assert box in page
+
+
+def test_the_figures_show_every_trial_score_and_read(results):
+    found, comparison = results["found"], results["comparison"]
+    tried = [y for trace in found.plot().data if "lines" in trace.mode for y in trace.y]
+    assert sorted(tried) == pytest.approx(sorted(100 * found.trials["balanced_accuracy"][1:]))
+    scores = [trace.x[0] / 100 for trace in comparison.plot().data]
+    assert scores == pytest.approx([comparison.accuracy(row) for row in comparison.evaluations])
+    assert sum(np.sum(trace.z) for trace in results["relay"].plot().data) == pytest.approx(100)
+    assert not replace(found, trials=found.trials[:1]).plot().data
+
+
+def test_a_notebook_summary_is_short_and_keeps_markup_as_text(results):
+    for result in results.values():
+        markup = result._repr_html_()
+        assert html.escape(result.summary()) in markup
+        assert markup.count("<tr") <= 16
+        assert markup.count("<b>") == 1
+        assert "</script>" not in markup
+    assert html.escape(LABELS[0]) in results["evaluation"]._repr_html_()
+
+
+def test_a_page_takes_its_headings_from_keys_or_kinds(results, tmp_path):
+    named = write_page(tmp_path / "a.html", "A", {NAME: results["ranking"]})
+    assert f"<h2>{html.escape(NAME)}</h2>" in named.read_text("utf-8")
+    unnamed = write_page(tmp_path / "b.html", "B", [results["ranking"]])
+    assert "<h2>Layer Ranking</h2>" in unnamed.read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["report", "page"])
+def test_a_browser_draws_every_figure_offline_with_users_words_as_typed(
+    kind, report, results, tmp_path
+):
+    from playwright.sync_api import sync_playwright
+
+    path = report if kind == "report" else write_page(tmp_path / "page.html", NAME, results)
+    requests, errors = [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(offline=True)
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("requestfailed", errors.append)
+        page.on("pageerror", errors.append)
+        page.on("console", lambda note: errors.append(note.text) if note.type == "error" else None)
+        page.goto(path.as_uri())
+        page.wait_for_function(
+            "[...document.querySelectorAll('figure')].every(f => f.querySelector('.modebar'))"
+        )
+        drawn = page.locator("svg text").all_text_contents()
+        buttons = {b.get_attribute("data-title") for b in page.locator(".modebar-btn").all()}
+        assert page.locator("figure").count() == (6 if kind == "report" else len(results))
+        assert page.title().endswith(NAME)
+        assert page.locator("h1").inner_text().endswith(NAME)
+        assert page.locator("b").count() == 0
+    assert (requests, errors) == ([path.as_uri()], [])
+    assert {title.split()[0] for title in buttons} == {"Download", "Zoom", "Pan", "Reset"}
+    assert {f"Label: {label}" for label in LABELS} <= set(drawn)
+    assert any(NAME in text for text in drawn)
+    assert kind == "report" or {*LABELS, "<b>$x$"} <= set(drawn)
