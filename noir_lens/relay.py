@@ -35,8 +35,10 @@ from noir_lens.storage import Saved
 _READS = 64
 _RANK_DECAY = 24.0  # a read's weight falls by a factor of e over this many ranks
 _STRENGTH = 0.7
-_MAGNITUDES = (0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
-_TOLERANCE = 0.005  # log loss, in nats, that a smaller edit may cost
+_HALF_SCORE = 0.2  # the length of the probe's output at which the score's is a half
+_MAGNITUDES = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0)
+_SMALL_SHARE = 0.2  # once the model's own margin has less say than this, the edit is large enough
+_EVIDENCE = 4.0  # nats over all examples that the model's own margin must earn for a full share
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +58,10 @@ class Reader(Saved):
         return self.finish(einsum(views[:, view, layer, head], self.weights, "b r d, r d k -> b k"))
 
     def finish(self, total: Float[Tensor, "example label"]) -> Float[Tensor, "example label"]:
-        """From the sum of the reads to the score. The bound keeps odd inputs from a huge edit."""
+        """From the sum of the reads to the score: steep near a tie, so that a small edit decides
+        close cases, and bounded, so that no input gets a large one."""
         raw = total + self.intercept.to(total)
-        return raw / (1 + raw.square().sum(-1, keepdim=True)).sqrt()
+        return raw / (_HALF_SCORE + raw.norm(dim=-1, keepdim=True))
 
     def by_layer(self, n_heads: int) -> dict[int, Float[Tensor, "head_d_head view_label"]]:
         """The weights as one matrix for each layer that is read."""
@@ -88,6 +91,11 @@ class RelaySteering(Steering):
     def layer(self) -> int:
         return self.origin.signature.shape[0] - 1
 
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """The (layer, head) pairs that are read, best first."""
+        return list(dict.fromkeys(map(tuple, self.reader.places[:, 1:].tolist())))
+
     def edit(self, trace: Trace) -> Edit:
         return Edit({self.layer: self._write(self.reader.score(trace.views))})
 
@@ -95,7 +103,7 @@ class RelaySteering(Steering):
         if not self.relative_norm:
             return f"no change to {self.origin.model}."
         return (
-            f"reads {len(self.reader.places[:, 1:].unique(dim=0))} heads of {self.origin.model} and "
+            f"reads {len(self.heads)} heads of {self.origin.model} and "
             f"writes at {self.hook_name}; its norm is {self.relative_norm:.2f} of the stream's."
         )
 
@@ -149,7 +157,7 @@ class RelayDiscovery(Discovery):
     @property
     def heads(self) -> list[tuple[int, int]]:
         """The (layer, head) pairs that are read, best first."""
-        return list(dict.fromkeys(map(tuple, self.steering.reader.places[:, 1:].tolist())))
+        return self.steering.heads
 
     def describe(self) -> str:
         best = ", ".join(f"{layer}.{head}" for layer, head in self.heads[:3])
@@ -180,18 +188,22 @@ def relay(recording: Recording) -> RelayDiscovery:
     def bias_of(logits: np.ndarray) -> Tensor:
         return torch.from_numpy(stats.mean_logits(logits, targets)).float()[..., None, :]
 
+    magnitudes = torch.tensor(_MAGNITUDES)[:, None, None]
+    wanted = magnitudes * scores
     # The last block is not linear, so measure the bias that is left, and take that off too.
-    wanted = torch.tensor(_MAGNITUDES)[:, None, None] * scores
     biases = bias_of(unsteered) + bias_of(replay(bias_of(unsteered)) - wanted.numpy())
     logits = np.concatenate([unsteered[None], replay(biases)])
-    sizes = ((wanted - biases) @ directions).norm(dim=-1).quantile(0.5, dim=-1)
+    fitted = magnitudes * reader.score(recording.sample.views)
+    sizes = ((fitted - biases) @ directions).norm(dim=-1).quantile(0.5, dim=-1)
 
+    own, written = (_spread(x) for x in (unsteered, scores.numpy()))
     temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
     trials = pd.DataFrame(
         {
             "stage": ["unsteered"] + ["cross-validated"] * len(_MAGNITUDES),
             "magnitude": [0.0, *_MAGNITUDES],
             "relative_norm": [0.0, *(sizes / recording.stream_norm(last)).tolist()],
+            "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_MAGNITUDES)],
             "balanced_accuracy": stats.balanced_accuracy(logits, targets),
             "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
         }
@@ -273,11 +285,22 @@ def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:
     return torch.linalg.pinv(slopes, 1e-6).T.float().contiguous()
 
 
+def _spread(logits: Float[np.ndarray, "example label"]) -> float:
+    """How much the differences between the labels vary over the examples."""
+    return float((logits - logits.mean(1, keepdims=True)).var(0).mean() ** 0.5)
+
+
 def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray) -> int:
-    """The lowest magnitude that is about as good as any, or row 0 if steering does not help."""
-    steered = trials[1:]
-    best = int(steered.index[steered["log_loss"] <= steered["log_loss"].min() + _TOLERANCE][0])
+    """The row of the magnitude to use, or row 0 if steering does not help.
+
+    A small edit leaves the model's own margin a say. That is a gain where the margin is good, but
+    on 50 examples it often looks good by luck, so its share has a price. Once that share is
+    small, a larger edit only disturbs the other tokens.
+    """
+    size, steered = stats.effective_size(targets), trials[1:]
+    needed = steered[steered["own_share"].shift(fill_value=1.0) > _SMALL_SHARE]
+    best = int((needed["log_loss"] + _EVIDENCE / size * needed["own_share"]).idxmin())
     accuracy, loss = trials["balanced_accuracy"], trials["log_loss"]
-    floor, _ = stats.wilson(accuracy[best], stats.effective_size(targets), z=1.0)
-    beats_unsteered = (accuracy[best], -loss[best]) > (accuracy[0], -loss[0] + _TOLERANCE)
-    return best if beats_unsteered and floor > stats.chance(targets) else 0
+    beats_unsteered = (accuracy[best], -loss[best]) > (accuracy[0], -loss[0])
+    beats_chance = stats.wilson(accuracy[best], size, z=1.0)[0] > stats.chance(targets)
+    return best if beats_unsteered and beats_chance else 0
