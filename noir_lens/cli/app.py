@@ -17,10 +17,11 @@ app = typer.Typer(
 )
 
 
-def _show_version(asked: bool) -> None:
+def _show_version(asked: bool) -> bool:
     if asked:
         print(f"noir-lens {__version__}")
         raise typer.Exit
+    return asked
 
 
 @app.callback()
