@@ -112,9 +112,9 @@ class Chronometry(Result):
 
         The label "" stands for all classes together.
         """
-        examples, lines = np.arange(len(self.targets)), {}
+        lines: dict[tuple[str, str], np.ndarray] = {}
         groups = {self.classes[i]: self.targets == i for i in np.unique(self.targets)}
-        draws = [examples, *_draws(self.targets)]
+        draws = [np.arange(len(self.targets)), *_draws(self.targets)]
         for measure, values in self._per_example().items():
             means = {
                 label: np.stack([values[rows[inside]].mean(0) for rows in draws])
@@ -292,4 +292,8 @@ def _probe_scores(
         return np.empty((0, streams.shape[1], n_labels))
     features = rearrange(streams, "example layer d -> layer example d")
     scores = fit_ridge(Standardiser.of(features)(features), targets, n_labels).left_out
-    return rearrange(scores, "layer example label -> example layer label").numpy()
+    # Leaving an example out makes its class the rarer one, which tilts its score the wrong way:
+    # on noise, the AUROC would be 0.4. So the other examples' mean label is taken off.
+    shares, codes = stats.class_weights(targets)[:, None], np.eye(n_labels)[targets] - 1 / n_labels
+    others = (shares.T @ codes - shares * codes) / (1 - shares)
+    return rearrange(scores, "layer example label -> example layer label").numpy() - others[:, None]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import plotly.io as pio
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
@@ -15,7 +16,7 @@ import noir_lens as nl
 from noir_lens import plots
 from noir_lens.cli.figures import plot
 from noir_lens.evaluation import Evaluation
-from noir_lens.lens import Chronometry
+from noir_lens.lens import Chronometry, _probe_scores
 from noir_lens.plots import theme
 
 
@@ -153,3 +154,10 @@ def test_the_command_imports_no_transformer_lens(tmp_path):
     script += "from noir_lens.cli import main; main()"
     subprocess.run([sys.executable, "-c", script, "plot", saved, "--out", out], check=True)
     assert "crystallizes at layer 3" in out.read_text("utf-8")
+
+
+def test_the_probes_curve_is_at_chance_on_noise():
+    targets, noise = np.arange(50) % 2, np.random.default_rng(0).normal(size=(50, 60, 768))
+    scores = _probe_scores(torch.from_numpy(noise), targets, 2)
+    curve = replace(planted(60, n=50), probe_scores=scores)
+    assert curve.probe_auroc.mean() == pytest.approx(0.5, abs=0.05)
