@@ -42,7 +42,7 @@ def write_report(path: StrPath, comparison: Comparison, chronometry: Chronometry
         html_table(_scores(comparison.to_frame())),
         _paragraph(_TABLE_NOTE, "note"),
         html_figure(comparison.plot()),
-        _section("Chronometry of the train examples", chronometry, html_figure(chronometry.plot())),
+        _section("Chronometry", chronometry, html_figure(chronometry.plot())),
     ]
     for method, (found, *_) in comparison.discoveries.items():
         figures = [found.plot()]

@@ -74,7 +74,7 @@ def confusion(counts: pd.DataFrame) -> go.Figure:
         colorbar=theme.colour_bar(drawn, "% of the label's examples"),
     )
     names = [theme.plain(label, 24) for label in counts.index]
-    drawn.update_xaxes(theme.named_axis("Answer", names), mirror=True)
+    drawn.update_xaxes(theme.named_axis("Answer", names), mirror=True, autotickangles=[0, -45])
     drawn.update_yaxes(theme.named_axis("True label", names), mirror=True, showgrid=False)
     return drawn.update_yaxes(autorange="reversed")
 
