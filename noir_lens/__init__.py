@@ -9,6 +9,11 @@ if TYPE_CHECKING:
     from noir_lens.evaluation import predict as predict
     from noir_lens.experiments.comparison import compare as compare
     from noir_lens.experiments.comparison import cross_validate as cross_validate
+    from noir_lens.experiments.fingerprints import compare_fingerprints as compare_fingerprints
+    from noir_lens.experiments.fingerprints import fingerprint as fingerprint
+    from noir_lens.experiments.paper import audit as audit
+    from noir_lens.experiments.study import run_study as run_study
+    from noir_lens.export import export_gguf as export_gguf
     from noir_lens.heads import head_scores as head_scores
     from noir_lens.lens import chronometry as chronometry
     from noir_lens.messages import NoirLensError as NoirLensError
@@ -24,17 +29,22 @@ __version__ = "0.1.0"
 _HOMES = {
     "NoirLensError": "messages",
     "Task": "task",
+    "audit": "experiments.paper",
     "chronometry": "lens",
     "compare": "experiments.comparison",
+    "compare_fingerprints": "experiments.fingerprints",
     "cross_validate": "experiments.comparison",
     "discover": "discovery",
     "evaluate": "evaluation",
+    "export_gguf": "export",
+    "fingerprint": "experiments.fingerprints",
     "head_scores": "heads",
     "load": "storage",
     "load_model": "model.loading",
     "load_task": "readers",
     "predict": "evaluation",
     "record": "recording",
+    "run_study": "experiments.study",
 }
 __all__ = list(_HOMES)
 

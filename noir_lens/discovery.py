@@ -66,5 +66,8 @@ def discover_each(
         keep = Keep(True, 0 if "deep-noir" in methods else net.n_layers - 1, everywhere)
         task, groups = with_injected_copies(model, train, seed) if harden else (train, None)
         recording = replace(record_keeping(net, task, keep, seed), train=train, groups=groups)
-    found = [relay(recording) if m == "relay" else deep_noir(recording, settings) for m in methods]
+    with net.evaluating():
+        found = [
+            relay(recording) if m == "relay" else deep_noir(recording, settings) for m in methods
+        ]
     return list(found), recording

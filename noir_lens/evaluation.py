@@ -1,29 +1,22 @@
 """Scoring a model's own answers, steered or not, and labelling new texts with them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Bool, Float, Int
 from scipy.special import softmax
-from torch import Tensor
 
 from noir_lens import plots, stats
-from noir_lens.engine import Keep, Trace, traces
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError, listing, notify
-from noir_lens.model import Network, network
-from noir_lens.prompts import SLOT, PromptFormat, Prompts
+from noir_lens.model import network
 from noir_lens.result import Result
+from noir_lens.scoring import Observer, measure_answers, unrelated_kl
 from noir_lens.steering import Steering
 from noir_lens.task import Task, checked_texts, digests, prompts_for
-
-Observer = Callable[[list[int], Trace], None]
-"""Shown each batch's row numbers and unsteered trace, so that one pass can serve it too."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -150,12 +143,12 @@ def evaluate_each(
         steering.check_fits(net, strict)
         task = fitted_to(task, steering)
     prompts, texts = task.prompts(model), digests(task.texts)
-    answers = _answers(
+    answers = measure_answers(
         net, prompts, steerings, prompts.label_ids if side_effects else None, observer
     )
     unrelated = np.zeros(len(steerings)) if side_effects else np.full(len(steerings), np.nan)
     if side_effects and given:
-        unrelated = _answers(net, _unrelated(model, prompts), steerings, ())["kl"].mean(1)
+        unrelated = unrelated_kl(net, prompts, steerings)
     seen = [int(np.isin(texts, s.origin.train_digests).sum()) if s else 0 for s in steerings]
     if any(seen):
         notify(f"{max(seen)} of these {len(task)} texts were train examples: this is not held-out.")
@@ -195,7 +188,7 @@ def predict(
         raise NoirLensError(f"Give a class share above 0 for each of {listing(classes)}.")
     texts = texts.texts if isinstance(texts, Task) else checked_texts(texts)
     prompts = prompts_for(model, steering.origin.format, texts)
-    logits = _answers(net, prompts, [steering], None)["logits"][0]
+    logits = measure_answers(net, prompts, [steering], None)["logits"][0]
     probabilities = softmax(logits / steering.temperature + np.log([shares[c] for c in classes]), 1)
     labels = [classes[i] for i in probabilities.argmax(1)]
     columns = {f"p_{label}": p for label, p in zip(classes, probabilities.T, strict=True)}
@@ -224,61 +217,3 @@ def fitted_to(task: Task, steering: Steering) -> Task:
     if task.template != fitted.template:
         notify("The template differs from the one that the steering was fitted with.")
     return task if task.classes == fitted.classes else task.replace(classes=fitted.classes)
-
-
-def _answers(
-    net: Network,
-    prompts: Prompts,
-    steerings: Sequence[Steering | None],
-    kl_excludes: Sequence[int] | None,
-    observer: Observer | None = None,
-) -> dict[str, np.ndarray]:
-    """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`."""
-    given = {i: steering for i, steering in enumerate(steerings) if steering}
-    keep = Keep(
-        heads=any(steering.keep.heads for steering in given.values()),
-        replay_from=min((s.keep.replay_from or 0 for s in given.values()), default=None),
-        everywhere=any(steering.keep.everywhere for steering in given.values()),
-    )
-    measures: dict[str, np.ndarray] = {}
-    with net.evaluating():
-        for rows, trace in traces(net, prompts, keep):
-            finals = trace.resid[:, -1].repeat(len(steerings), 1, 1)
-            if given:
-                finals[list(given)] = trace.what_if([s.edit(trace) for s in given.values()])
-            batch = {"logits": net.logits(finals, prompts.label_ids)}
-            if kl_excludes is not None:
-                batch |= _vocabulary(net, trace.resid[:, -1], finals, prompts, kl_excludes)
-            for name, values in batch.items():
-                if name not in measures:
-                    measures[name] = np.empty((len(finals), len(prompts.tokens), *values.shape[2:]))
-                measures[name][:, rows] = values.numpy()
-            if observer:
-                observer(rows, trace)
-    return measures
-
-
-def _vocabulary(
-    net: Network, unsteered: Tensor, finals: Tensor, prompts: Prompts, kl_excludes: Sequence[int]
-) -> dict[str, Tensor]:
-    """The measures that need every token's logit, for one steering at a time to save memory."""
-    labels, excluded = torch.tensor(prompts.label_ids), torch.tensor(kl_excludes, dtype=torch.long)
-
-    def others(logits: Tensor) -> Tensor:
-        return logits.index_fill(-1, excluded, -1e9).log_softmax(-1)
-
-    original = net.logits(unsteered)
-    before, rows = others(original), []
-    for final in finals:
-        logits = original if torch.equal(final, unsteered) else net.logits(final)
-        mass = (logits[:, labels].logsumexp(-1) - logits.logsumexp(-1)).exp()
-        kl = (before.exp() * (before - others(logits))).sum(-1).clamp(min=0)
-        rows.append(torch.stack([mass, torch.isin(logits.argmax(-1), labels).float(), kl]))
-    return dict(zip(("answer_mass", "top_is_label", "kl"), torch.stack(rows, 1), strict=True))
-
-
-def _unrelated(model: Any, like: Prompts) -> Prompts:
-    """Openings of sentences on other subjects, with no template."""
-    texts = (resources.files("noir_lens") / "data/unrelated.txt").read_text("utf-8").splitlines()
-    bare = PromptFormat(("a", "the"), SLOT).for_model(model).encode(model.tokenizer, texts)
-    return Prompts(bare.tokens, like.label_ids, like.frame)

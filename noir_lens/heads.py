@@ -159,6 +159,7 @@ def _effects(
     net: Network, trace: Trace, label_ids: Sequence[int], targets: np.ndarray
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each example: its counter, its `z`, each head's direct push, the margin's gradient."""
+    net.check_differentiable()
     final, z = trace.resid[:, -1], trace.z
     counters = torch.from_numpy(stats.counters(net.logits(final, label_ids).numpy(), targets))
     one_hot = torch.eye(len(label_ids))

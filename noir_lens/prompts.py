@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from noir_lens.messages import NoirLensError, listing
@@ -68,7 +68,7 @@ class PromptFormat(Saved):
         page = self._page(tokenizer)
         answers = [page + _gap(page) + label for label in self.classes]
         samples = [self._fill(tokenizer, answer, ["the"])[0] for answer in answers]
-        shared = len(commonprefix(samples))  # type: ignore[type-var]
+        shared = common_start(samples)
         label_ids = self._label_ids(samples, shared)
 
         # A prompt is tokenised with a label after it, which is then taken off: a closing space
@@ -80,8 +80,8 @@ class PromptFormat(Saved):
             raise NoirLensError("A text is empty and so is the template; remove the empty text.")
 
         other = self._fill(tokenizer, answers[0], ["7"])[0][: shared - len(samples[0])]
-        before = len(commonprefix([samples[0], other]))  # type: ignore[type-var]
-        after = len(commonprefix([samples[0][:shared][::-1], other[::-1]]))  # type: ignore[type-var]
+        before = common_start([samples[0], other])
+        after = common_start([samples[0][:shared][::-1], other[::-1]])
         n_cut = sum(len(short) < len(text) for short, text in zip(fitted, texts, strict=True))
         return Prompts(tokens, label_ids, (before, after), n_cut)
 
@@ -158,6 +158,12 @@ class PromptFormat(Saved):
                 f"letters that the template explains, such as label_map={rewording}."
             )
         return tuple(first for first in firsts if first is not None)
+
+
+def common_start(rows: Sequence[list[int]]) -> int:
+    """How many tokens all rows start with."""
+    extremes = zip(min(rows), max(rows), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], extremes))
 
 
 def tokenizer_of(model: Any) -> Any:

@@ -1,11 +1,11 @@
 """The one pass over the train examples that every phase and both methods draw on."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from jaxtyping import Float, Int
 
@@ -13,6 +13,7 @@ from noir_lens import limits, stats
 from noir_lens.engine import VIEWS, Edit, Keep, Trace, traces
 from noir_lens.messages import NoirLensError, check_choice
 from noir_lens.model import Network, network
+from noir_lens.model.memory import check_room
 from noir_lens.model.signature import notes_on
 from noir_lens.prompts import Prompts
 from noir_lens.task import Task, seeded
@@ -112,20 +113,6 @@ def check_trainable(task: Task) -> None:
         )
 
 
-def check_room(needed: float, device: torch.device, way_out: str) -> None:
-    """Refuse a job that needs more bytes than the device has free."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
-    if needed > free:
-        raise NoirLensError(
-            f"This run needs about {needed / 1e9:.1f} GB on the {device.type.upper()}, and "
-            f"{free / 1e9:.1f} GB is free; {way_out}."
-        )
-
-
 def _check_memory(net: Network, prompts: Prompts, rows: list[int], keep: Keep) -> None:
     kv_heads = getattr(net.model.cfg, "n_key_value_heads", None) or net.n_heads
     per_token = 2 * kv_heads * net.d_head + keep.everywhere * net.d_model
@@ -134,6 +121,9 @@ def _check_memory(net: Network, prompts: Prompts, rows: list[int], keep: Keep) -
     for_replay = tokens * kept_layers * per_token * net.embedding.element_size()
     per_example = net.n_layers * (len(VIEWS) * net.n_heads * net.d_head + net.d_model) * 4
     for_fits = 3 * len(prompts.tokens) * per_example  # the record, and two working copies
-    check_room(for_replay, net.device, "lower max_text_tokens or use fewer train examples")
+    devices = Counter(next(block.parameters()).device for block in net.blocks)
+    for device, blocks in devices.items():
+        share = for_replay * blocks / net.n_layers
+        check_room(share, device, "lower max_text_tokens or use fewer train examples")
     on_cpu = for_fits + for_replay * (net.device.type == "cpu")
     check_room(on_cpu, torch.device("cpu"), "use fewer train examples or lower max_text_tokens")

@@ -270,6 +270,7 @@ def _rank_weights(count: int) -> Float[Tensor, " read"]:
 def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:
     """The shortest edits that, to first order, add 1 to one label's centred logit."""
     net, label_ids = recording.net, recording.prompts.label_ids
+    net.check_differentiable()
     centring = torch.eye(len(label_ids)) - 1 / len(label_ids)
 
     def mean_gradient(contrast: Tensor) -> Tensor:

@@ -51,8 +51,9 @@ def auroc(logits: Logits, targets: Targets) -> Scores:
     classes = np.unique(targets)
     if len(classes) < 2:
         return np.full(logits.shape[:-2], np.nan)
-    unbiased = logits - mean_logits(logits, targets)[..., None, :]
-    unbiased = unbiased[..., classes]
+    # With two classes a shift changes no rank, and taking it off would only break ties.
+    bias = mean_logits(logits, targets)[..., None, :] if len(classes) > 2 else 0
+    unbiased = (logits - bias)[..., classes]
     rivals = [np.delete(unbiased, i, axis=-1) for i in range(len(classes))]
     log_odds = unbiased - np.stack([special.logsumexp(x, axis=-1) for x in rivals], -1)
     inside = targets[:, None] == classes

@@ -116,13 +116,13 @@ class Steering(Result):
             raise NoirLensError(f"{found} has another shape; run discover on it.")
         if strict and not ours.same_weights(theirs):
             raise NoirLensError(
-                f"{found} has other weights (another checkpoint, a fine-tune or a lower "
-                "precision); run discover on it, or pass strict=False to transfer on purpose."
+                f"{found} has other weights (another checkpoint, a fine-tune or a quantisation); "
+                "run discover on it, or pass strict=False to transfer on purpose."
             )
         if strict and self.reads_heads and not ours.same_heads(theirs):
             raise NoirLensError(
-                f"{found} has its weights processed differently, which shifts the hook_z that the "
-                "relay reads; load it as it was loaded then, or run discover on it."
+                f"{found} has its weights processed or rounded differently, which shifts the "
+                "hook_z that the relay reads; load it as before, or run discover on it."
             )
 
     def _hook_name(self, layer: int) -> str:

@@ -21,7 +21,15 @@ from noir_lens.messages import NoirLensError, first_line
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformer-lens", "transformers", "numpy")
 # The modules that define saved kinds. A file names a kind, never a module.
-_HOMES = ("lens", "evaluation", "discovery", "experiments.comparison")
+_HOMES = (
+    "lens",
+    "discovery",
+    "prompt_lens",
+    "experiments.comparison",
+    "experiments.fingerprints",
+    "experiments.paper",
+    "experiments.study",
+)
 
 StrPath = str | os.PathLike[str]
 

@@ -145,7 +145,7 @@ def label_logits(model, task, **options):
 
 def _randomised(model, seed):
     """Weights large enough that every part matters, with gains and biases that are not 1 and 0."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed + 1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)

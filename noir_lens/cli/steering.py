@@ -180,12 +180,15 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Label texts with a saved steering, with calibrated probabilities."""
+    import pandas as pd
+
     from noir_lens.evaluation import steering_of
     from noir_lens.readers import load_texts, table_text, write_table
 
     saved, texts = steering_of(nl.load(steering)), load_texts(data, text=text)
     if out:
         check_writable(out)
+        table_text(pd.DataFrame(), out)  # an unknown suffix should not wait for the model
         if out.resolve() == Path(data).resolve():
             raise NoirLensError(f"--out would replace the texts in {data}; name another file.")
     table = nl.predict(model.load(saved.origin.model), texts, saved, strict=strict)

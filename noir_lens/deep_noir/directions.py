@@ -19,7 +19,7 @@ _MOST_CONTRASTS = 4
 
 @dataclass(frozen=True, eq=False)
 class Direction(Saved):
-    """A unit vector for the stream after `layer`: towards `label`'s mean, or away if `sign` is -1."""
+    """A unit vector in the stream after `layer`: towards `label`, or away if `sign` is -1."""
 
     layer: int
     heads: tuple[int, ...]

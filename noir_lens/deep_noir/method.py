@@ -67,6 +67,7 @@ class DeepNoirDiscovery(Discovery):
     ranking: LayerRanking
     head_scores: HeadScores
     directions: tuple[Direction, ...]
+    mask: str
 
     method = "deep-noir"
 
@@ -100,12 +101,15 @@ def deep_noir(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
     scores = score_heads(net, recording.sample, recording.prompts.label_ids, targets)
     ranking = rank_layers(lens, scores, settings.lens_weight)
 
+    # llama.cpp cannot add after block 0, and running there is what all positions are for.
+    order = [n for n in ranking.order if n or settings.positions == "answer" or net.n_layers == 1]
+
     best = Trial(None, 0.0, "unsteered", lens[:, -1], round=0)
     trials, chosen, weights = [best], [], stats.class_weights(targets)
     vectors: dict[int, Tensor] = {}
     searched: list[Direction] = []
     for number in range(1, settings.rounds + 1):
-        unused = [n for n in settings.layers or ranking.order if n + 1 not in vectors]
+        unused = [n for n in settings.layers or order if n + 1 not in vectors]
         layers = unused if settings.layers else unused[: settings.top_layers]
         head_sets = {n: [scores.top_heads(n, k) for k in settings.head_counts] for n in layers}
         directions = masked_directions(recording, head_sets, settings.mask, best.logits, weights)
@@ -132,6 +136,7 @@ def deep_noir(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
         ranking=ranking,
         head_scores=scores,
         directions=tuple(searched),
+        mask=settings.mask,
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from einops import rearrange
+from einops import einsum, rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -75,10 +75,12 @@ class Memory:
             rearrange(x, "e b kv d -> b kv e d").repeat_interleave(q.shape[2] // edits, 2)
             for x in (keys, values)
         )
-        scores = [q @ self.start_keys.mT, q @ self.keys.mT, (q * k).sum(-1, keepdim=True)]
+        to_start = einsum(q, self.start_keys, "b kv q d, kv start d -> b kv q start")
+        scores = [to_start, q @ self.keys.mT, (q * k).sum(-1, keepdim=True)]
         pattern = _pattern(torch.cat(scores, -1), self.visible[:, None, None], self.rule)
         on_start, on_own, on_self = pattern.split([part.shape[-1] for part in scores], -1)
-        z = on_start @ self.start_values + on_own @ self.values + on_self * v
+        z = einsum(on_start, self.start_values, "b kv q start, kv start d -> b kv q d")
+        z = z + on_own @ self.values + on_self * v
         return rearrange(z, "b kv (e g) d -> e b (kv g) d", e=edits)
 
 

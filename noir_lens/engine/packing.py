@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+
+from noir_lens.prompts import common_start
 
 _TOKENS_PER_BATCH = {"cpu": 1024, "accelerator": 8192}
 
@@ -66,5 +67,4 @@ def batches(prompts: Sequence[list[int]], device: torch.device) -> Iterator[list
 
 def _shared_start(prompts: Sequence[list[int]]) -> int:
     """How many tokens all prompts start with. Each keeps its answer position to itself."""
-    start = commonprefix(list(prompts))  # type: ignore[type-var]
-    return min(len(start), min(map(len, prompts)) - 1)
+    return min(common_start(prompts), min(map(len, prompts)) - 1)

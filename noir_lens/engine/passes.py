@@ -11,7 +11,7 @@ from noir_lens.engine.plain import record_plain
 from noir_lens.engine.trace import Edit, Keep, Trace
 from noir_lens.messages import NoirLensError, first_line, notify, progress
 from noir_lens.model import Network
-from noir_lens.model.signature import notes_on
+from noir_lens.model.signature import in_full_precision, notes_on
 from noir_lens.prompts import Prompts
 
 Engine = Callable[[Network, Prompts, Keep, Edit], Trace]
@@ -96,5 +96,7 @@ def _checked_plain_pass(net: Network, prompt: Prompts, edit: Edit) -> Tensor:
 
 
 def _agree(net: Network, ours: Tensor, theirs: Tensor) -> bool:
-    tolerance = max(5e-4, 16 * torch.finfo(net.embedding.dtype).eps)
+    # Settings such as TF32 make a float32 model round as float16 does.
+    rounding = [net.embedding.dtype, torch.float32 if in_full_precision(net) else torch.float16]
+    tolerance = max(5e-4, *(16 * torch.finfo(dtype).eps for dtype in rounding))
     return bool((ours - theirs).norm() <= tolerance * theirs.norm())

@@ -62,9 +62,10 @@ class Comparison(Result):
         """What the table shows, in plain words. Differences count at p < 0.01."""
         score = {row: f"{self.accuracy(row):.1%}" for row in ROWS}
         if not any(self._above_chance(method) for method in METHODS):
+            chance = stats.chance(self.targets)
             return (
                 f"Nothing was found: Deep Noir ({score['deep-noir']}) and the relay "
-                f"({score['relay']}) are not clearly above chance ({stats.chance(self.targets):.1%})."
+                f"({score['relay']}) are not clearly above chance ({chance:.1%})."
             )
         sentences = [f"Unsteered, the model scores {score['unsteered']}."]
         sentences += [self._judge(method) for method in METHODS]

@@ -9,12 +9,21 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from noir_lens.messages import NoirLensError
 from noir_lens.model.huggingface import on_decoder_call
 from noir_lens.model.network import AttentionRule, Embedded, Network, soft_cap_of
 from noir_lens.model.steerable import CallHook, Stop, shadowed
 
 
 class Bridged(Network):
+    def check_differentiable(self) -> None:
+        states = (getattr(weight, "quant_state", None) for weight in self.model.parameters())
+        if any(getattr(state, "packing_format_for_cpu", False) for state in states):
+            raise NoirLensError(
+                "bitsandbytes has repacked this model for a CPU kernel that has no gradient; "
+                "load it with noir_lens.load_model(name, load_in_4bit=True)."
+            )
+
     @property
     def embedding(self) -> Float[Tensor, "vocab d_embed"]:
         return self.model.embed.W_E

@@ -3,23 +3,37 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from noir_lens.model.steerable import shadowed
+
+_SPELLED_OUT_GELUS = ("gelu_new", "NewGELUActivation")
 _SMALLEST_WEIGHT = 2**16  # below this, choosing a kernel takes longer than running any
 
 
-def fast_kernels() -> AbstractContextManager[Any]:
+def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
     """Send float32 matrix products on an x86 CPU to oneDNN, while no gradient is needed.
 
     PyTorch ships both oneDNN and MKL and uses MKL, which on AMD processors is half as fast.
     """
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     wanted = torch.backends.mkldnn.enabled and os.environ.get("NOIR_LENS_ONEDNN") != "0"
-    return _OneDnn() if available and wanted and not torch.is_grad_enabled() else nullcontext()
+    suitable = device.type == "cpu" and not torch.is_grad_enabled()
+    return _OneDnn() if available and wanted and suitable else nullcontext()
+
+
+def fused_gelu(mlp: nn.Module | None) -> AbstractContextManager[None]:
+    """Both libraries compute GPT-2's GELU in eight steps, each a trip through memory. Use one."""
+    for name in ("act_fn", "act"):
+        activation = getattr(mlp, name, None)
+        if getattr(activation, "__name__", type(activation).__name__) in _SPELLED_OUT_GELUS:
+            return shadowed(mlp, name, partial(nn.functional.gelu, approximate="tanh"))
+    return nullcontext()
 
 
 class _OneDnn(TorchFunctionMode):

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from noir_lens.model.kernels import fast_kernels
+from noir_lens.model.kernels import fast_kernels, fused_gelu
 from noir_lens.model.steerable import Hook, Steerable, on_output
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -64,6 +64,9 @@ class Network(Steerable):
     def _finish_logits(self, logits: Tensor) -> Tensor:
         """What the model does after unembedding, such as a soft cap."""
 
+    def check_differentiable(self) -> None:
+        """Refuse a model whose gradients would be silently wrong."""
+
     def _rotate(self, layer: int, vectors: Tensor, positions: Tensor) -> Tensor:
         """Apply rotary positions, unless `_call_block` has."""
         return vectors
@@ -93,7 +96,7 @@ class Network(Steerable):
         Each token goes in as a prompt of its own, so the model does all that is particular to it
         (norms, projections, rotary positions, the MLP), and the caller decides who sees whom.
         """
-        attention = self.blocks[layer].attn
+        attention, mlp = self.blocks[layer].attn, getattr(self.blocks[layer], "mlp", None)
         seen: dict[str, Tensor] = {}
 
         def keep(name: str) -> Hook:
@@ -112,7 +115,7 @@ class Network(Steerable):
                 for point in (f"hook_{name}", f"hook_rot_{name}"):
                     with suppress(AttributeError):
                         handles.append(on_output(getattr(attention, point), keep(name)))
-            with fast_kernels():
+            with fast_kernels(stream.device), fused_gelu(getattr(mlp, "original_component", mlp)):
                 return self._call_block(layer, stream[:, None], embedded, rows)[:, 0]
         finally:
             for handle in handles:
@@ -151,7 +154,7 @@ class Network(Steerable):
         weight, bias = self.model.unembed.W_U.detach().T, self.model.unembed.b_U.detach()
         if token_ids is not None:
             weight, bias = weight[list(token_ids)].float(), bias[list(token_ids)].float()
-        with fast_kernels():
+        with fast_kernels(weight.device):
             logits = nn.functional.linear(normalised.to(weight), weight, bias.to(weight))
         return self._finish_logits(logits.float()).to(stream.device)
 

@@ -123,14 +123,21 @@ def _measure(net: Steerable) -> Signature:
         for layer in range(net.n_layers):
             hooks.enter_context(net.on_z(layer, lambda z: heads.append(_sample(z[0, -1].ravel()))))
         logits = net.forward(torch.tensor([tokens], device=net.device))[0]
-    quantised = any(not weight.is_floating_point() for weight in _weights(net.model))
+        full_precision = in_full_precision(net)
     return Signature(
         shape=(net.n_layers, net.n_heads, width),
         checksums=np.stack([_checksums(block) for block in net.blocks]),
         logits=_sample(logits[:, common.start : common.stop]).numpy(),
         heads=torch.stack(heads).numpy(),
-        full_precision=net.embedding.element_size() >= 4 and not quantised,
+        full_precision=full_precision,
     )
+
+
+def in_full_precision(net: Steerable) -> bool:
+    # Settings such as TF32 round the factors of a float32 product, so try one.
+    fine = torch.full((64, 64), 1 + 2**-16, device=net.device)
+    exact = torch.equal(fine @ torch.eye(64, device=net.device), fine)
+    return exact and all(weight.element_size() >= 4 for weight in _weights(net.model))
 
 
 def _checksums(block: nn.Module) -> Int[np.ndarray, " 2"]:

@@ -14,22 +14,25 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_table(frame: pd.DataFrame, path: StrPath) -> Path:
-    """Write CSV, TSV or JSON Lines in UTF-8, by the suffix, and return the path.
+    """Write CSV, TSV or JSON Lines in UTF-8, by the suffix, and return the path."""
+    return write_atomically(path, table_text(frame, path).encode(errors="replace"))
+
+
+def table_text(frame: pd.DataFrame, path: StrPath = "table.csv") -> str:
+    """What a file of that name would hold.
 
     In CSV and TSV, a text that a spreadsheet would run as a formula gets a leading apostrophe.
     JSON Lines holds every text exactly.
     """
     suffix = Path(path).suffix.lower()
     if suffix == ".jsonl":
-        content = frame.to_json(orient="records", lines=True, force_ascii=False, date_format="iso")
-    elif suffix in _SEPARATORS:
+        return frame.to_json(orient="records", lines=True, force_ascii=False, date_format="iso")
+    if suffix in _SEPARATORS:
         inert = frame.astype(object).map(_inert).rename(columns=_inert)
-        content = inert.to_csv(
+        return inert.to_csv(
             sep=_SEPARATORS[suffix], index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
         )
-    else:
-        raise NoirLensError(f"Cannot tell the format of {path}; end it in .csv, .tsv or .jsonl.")
-    return write_atomically(path, content.encode(errors="replace"))
+    raise NoirLensError(f"Cannot tell the format of {path}; end it in .csv, .tsv or .jsonl.")
 
 
 def _inert(cell: Any) -> Any:

@@ -1,0 +1,38 @@
+# Each target sets up what it needs. `make test VENV=.venv-bridge EXTRAS=` uses TransformerLens 4.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= hooked
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
+comma = ,
+
+.PHONY: demo test test-slow lint figures
+
+demo: $(VENV)/.installed
+	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+figures: $(VENV)/.installed-dev
+	$(BIN)/python figures/draw.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".$(if $(EXTRAS),[$(EXTRAS)])"
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	touch $@ $(VENV)/.installed
