@@ -218,10 +218,8 @@ def _read_task(
     probed = np.array(stats.round_robin(task.targets, at_most, seeded(0)), dtype=int)
 
     logits = torch.empty(len(task), net.n_layers, len(task.classes))
-    mass, streams = (
-        torch.empty(logits.shape[:2]),
-        torch.empty(len(probed), net.n_layers, net.d_model),
-    )
+    mass = torch.empty(len(task), net.n_layers)
+    streams = torch.empty(len(probed), net.n_layers, net.d_model)
     with net.evaluating():
         if recording and not applied:
             parts: Any = [(list(range(len(task))), recording.trace)]

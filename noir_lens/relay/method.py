@@ -52,11 +52,8 @@ class RelayDiscovery(Discovery):
 
 
 def relay(recording: Recording) -> RelayDiscovery:
-    last, rows, targets = (
-        recording.net.n_layers - 1,
-        recording.sample_rows,
-        recording.sample_targets,
-    )
+    rows, targets = recording.sample_rows, recording.sample_targets
+    last = recording.net.n_layers - 1
     if not last:
         raise NoirLensError(
             "The relay reads below the last block; use a model of 2 layers or more."

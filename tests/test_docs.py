@@ -1,0 +1,57 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from typer.main import get_command
+
+import noir_lens as nl
+from noir_lens.cli import app
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def each_page(having=None):
+    pages = [page for page in PAGES if not having or blocks(page, having)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pytest.mark.slow
+@each_page("python")
+def test_the_snippets_of_a_page_run_from_top_to_bottom(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    names = {"__name__": "__main__"}
+    for snippet in blocks(page, "python"):
+        exec(compile(snippet, page.name, "exec"), names)
+
+
+@each_page()
+def test_every_link_to_a_file_leads_to_one(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@each_page()
+def test_every_command_line_uses_a_real_command_and_its_options(page):
+    commands = get_command(app).commands
+    text = page.read_text().replace("\\\n", " ")
+    for name, rest in re.findall(
+        r"(?:^|`|bin/) *noir-lens ([a-z][a-z-]+)([^`\n#|]*)", text, re.MULTILINE
+    ):
+        if name in commands or "--" in rest:
+            known = {flag for p in commands[name].params for flag in (*p.opts, *p.secondary_opts)}
+            assert set(re.findall(r"(?<= )--[\w-]+", rest)) <= known | {"--help"}
+
+
+def test_every_public_name_and_command_is_in_the_reference():
+    reference = (ROOT / "docs/reference.md").read_text()
+    commands = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
+    assert all(getattr(nl, name) for name in nl.__all__)
+    assert [name for name in (*nl.__all__, *commands) if f"`{name}" not in reference] == []
