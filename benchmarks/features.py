@@ -89,7 +89,7 @@ def _commands(case: Case, folder: Path) -> dict[str, list]:
         "evaluate": ["evaluate", relay, new],
         "predict": ["predict", relay, new, "--text", "text"],
         "audit, of the relay": ["audit", new, "--steering", relay],
-        "fingerprint, one seed": ["fingerprint", *task, *train, "--seeds", 1],
+        "fingerprint, one seed, two templates": ["fingerprint", *task, *train, "--seeds", 1],
         "discover --positions all": ["discover", *task, *split, "--positions", "all"],
     }
 

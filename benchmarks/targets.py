@@ -99,7 +99,10 @@ def scaling(cases: Sequence[Case], tables: Tables) -> None:
 def _growing(case: Case, new: nl.Task) -> dict[str, Job]:
     """Every feature that takes train examples. `new` is what `compare` scores."""
     compare = partial(nl.compare, case.model, case.train, new)
-    return case.fits() | {"compare": compare, "fingerprint": case.fingerprint()}
+    return case.fits() | {
+        "compare": compare,
+        "fingerprint, one seed and template": case.fingerprint(),
+    }
 
 
 def _first_call(case: Case, job: Job) -> float:
