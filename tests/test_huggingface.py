@@ -118,7 +118,7 @@ print(json.dumps(answers))
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_saved_steerings_answer_the_same_in_a_process_without_transformer_lens(name, tmp_path):
     model = nl.load_model(name, device="cpu")
-    train, rest = nl.load_task("spam", max_text_tokens=32).split(20)
+    train, rest = nl.load_task("sentiment").split(50)
     held_out, recording = rest.balanced(20), nl.record(model, train)
     found = [
         nl.discover(model, train, method=m, recording=recording) for m in ("deep-noir", "relay")
