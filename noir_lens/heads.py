@@ -54,9 +54,13 @@ class HeadScores(Result):
 
     def to_frame(self) -> pd.DataFrame:
         layer, head = np.indices(self.direct.shape[1:])
-        columns = {"layer": layer, "head": head, "attribution": self.mean_attribution}
+        columns: dict[str, Any] = {
+            "layer": layer,
+            "head": head,
+            "attribution": self.mean_attribution,
+        }
         columns["adversarial_strength"] = self.adversarial_strength
-        return pd.DataFrame({name: column.ravel() for name, column in columns.items()})
+        return pd.DataFrame({name: np.ravel(column) for name, column in columns.items()})
 
     def overview(self) -> pd.DataFrame:
         return self.to_frame().sort_values("attribution", key=abs, ascending=False).head(8)

@@ -75,7 +75,7 @@ class Task:
 
     def replace(self, **changes: Any) -> "Task":
         """A copy with some of the constructor's arguments changed."""
-        current = {"texts": self.texts, "labels": self.labels, "name": self.name}
+        current: dict[str, Any] = {"texts": self.texts, "labels": self.labels, "name": self.name}
         copy = Task(**current | self.format.options() | changes)
         if copy.classes == self.classes:
             copy.class_shares = self.class_shares

@@ -20,7 +20,7 @@ def select(
     logits = np.stack([trial.logits for trial in trials])
     accuracy = np.asarray(stats.balanced_accuracy(logits, targets, weights))
     heads = [len(trial.direction.heads) if trial.direction else 0 for trial in trials]
-    best = np.lexsort(([trial.magnitude for trial in trials], heads, -accuracy))[0]
+    best = np.lexsort(np.array([[trial.magnitude for trial in trials], heads, -accuracy]))[0]
     return trials[best if accuracy[best] > max(accuracy[0], stats.chance(targets) + 1e-9) else 0]
 
 

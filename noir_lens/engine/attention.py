@@ -55,12 +55,12 @@ class Memory:
         own, answers = pack.own.to(keys.device), pack.positions[pack.answers, None].to(keys.device)
         positions = torch.arange(pack.shared + own.shape[1], device=keys.device)
         earlier = _visible(answers, positions, rule) & (positions != answers)
-        return cls(
-            rule,
-            *(x[: pack.shared].transpose(0, 1).clone() for x in (keys, values)),
-            *(x[own].transpose(1, 2).contiguous() for x in (keys, values)),
-            torch.cat([earlier, torch.ones_like(earlier[:, :1])], 1),
+        visible = torch.cat([earlier, torch.ones_like(earlier[:, :1])], 1)
+        start_keys, start_values = (
+            x[: pack.shared].transpose(0, 1).clone() for x in (keys, values)
         )
+        own_keys, own_values = (x[own].transpose(1, 2).contiguous() for x in (keys, values))
+        return cls(rule, start_keys, start_values, own_keys, own_values, visible)
 
     def attend(
         self,

@@ -65,7 +65,8 @@ class Comparison(Result):
             chance = stats.chance(self.targets)
             return (
                 f"Nothing was found: Deep Noir ({score['deep-noir']}) and the relay "
-                f"({score['relay']}) are not clearly above chance ({chance:.1%})."
+                f"({score['relay']}) are not above chance ({chance:.1%}) at "
+                f"p < {_SIGNIFICANT}."
             )
         sentences = [f"Unsteered, the model scores {score['unsteered']}."]
         sentences += [self._judge(method) for method in METHODS]
@@ -121,7 +122,7 @@ class Comparison(Result):
         start = f"{name} scores {self.accuracy(method):.1%}"
         bias = f"the bias control ({self.accuracy('bias'):.1%}, p = {p:.2g})"
         if not self._above_chance(method):
-            return f"{start}, which is not clearly above chance."
+            return f"{start}, which is not above chance at p < {_SIGNIFICANT}."
         if not self._beats(method, "unsteered"):
             beats = "beats" if self._beats(method, "bias") else "does not beat"
             return f"{start}, which is no clear gain over unsteered; it {beats} {bias}."
