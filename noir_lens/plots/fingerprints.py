@@ -37,6 +37,7 @@ _CURVES = {
 _ROWS = 1 + len(_MAPS)
 _DEPTH_AXIS = {"title": "Relative depth", "range": [0, 1], "dtick": 0.25, "tickangle": 0}
 _BANDS = "Bands span the seeds and templates."
+_NOTES = f"{_BANDS} Gains are cross-validated. The largest 1% of values saturate."
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,13 @@ def topology(maps: Maps, name: str, control_auroc: float) -> go.Figure:
 def fingerprint(model: str, columns: Sequence[Column]) -> go.Figure:
     """A column for each of one model's tasks, by layer and head."""
     title = f"The fingerprint of {theme.plain(model, 60)}"
-    return _columns(title, f"Gains are cross-validated. {_BANDS}", columns, relative=False)
+    return _columns(title, _NOTES, columns, relative=False)
 
 
 def side_by_side(task: str, columns: Sequence[Column], mismatches: Sequence[str]) -> go.Figure:
     """A column for each model. Head numbers mean nothing across models, so heads are sorted."""
-    note = _caution(mismatches) or f"Each layer's heads are sorted, largest on top. {_BANDS}"
     title = f"Architecture fingerprints on {theme.plain(task)}"
-    return _columns(title, note, columns, relative=True)
+    return _columns(title, _caution(mismatches) or _NOTES, columns, relative=True)
 
 
 def profiles(task: str, table: pd.DataFrame, mismatches: Sequence[str]) -> go.Figure:
@@ -166,7 +166,7 @@ def _columns(title: str, subtitle: str, columns: Sequence[Column], relative: boo
     axis = _DEPTH_AXIS if relative else layers
     drawn.update_xaxes(axis, title=None, tick0=0).update_xaxes(title=axis["title"], row=_ROWS)
     drawn.update_yaxes(title=None, showticklabels=False)
-    drawn.update_yaxes(title="Heads, sorted" if relative else "Head", col=1)
+    drawn.update_yaxes(title="Heads, by rank" if relative else "Head", col=1)
     drawn.update_yaxes(showticklabels=not relative, col=1)
     drawn.update_yaxes(title="AUROC", showticklabels=True, row=1, col=1)
     lowest = min(column.curves[["lens_low", "probe_low"]].min(axis=None) for column in columns)
@@ -187,7 +187,8 @@ def _add_curves(drawn: go.Figure, column: Column, col: int, relative: bool) -> N
     if depth is not None:
         name = "Crystallization (median)"
         drawn.add_scatter(
-            x=[depth if relative else round(depth * len(curves)) - 1] * 2,
+            # On the panel's very edge, half of the line would be cut off.
+            x=[min(depth, 0.995) if relative else round(depth * len(curves)) - 1] * 2,
             y=[0, 1.02],
             mode="lines",
             line={"color": theme.INK, "dash": "dash", "width": 1.2},
@@ -202,7 +203,9 @@ def _add_maps(
     drawn: go.Figure, measure: str, maps: Sequence[np.ndarray], row: int, relative: bool
 ) -> None:
     (title, unit, factor), signed = _MAPS[measure], measure != "reads"
-    reach = factor * max(np.abs(values).max() for values in maps) or 1.0
+    # One outstanding head would otherwise leave every other model's map blank.
+    sizes = np.abs(np.concatenate([values.ravel() for values in maps]))
+    reach = factor * (np.quantile(sizes, 0.99) if signed else 1.0) or 1.0
     for col, values in enumerate(maps, 1):
         style: dict[str, Any] = {"zmin": -reach if signed else 0, "zmax": reach}
         style["showscale"] = col == len(maps)
