@@ -102,6 +102,8 @@ class AnswerFinder:
 
         @wraps(forward)
         def noting(input: Any, *args: Any, **kwargs: Any) -> Any:
+            # A call with `start_at_layer` passes the hook that would otherwise say this.
+            self._begin_call(kwargs.get("attention_mask"), 0)
             if isinstance(input, list) and input and isinstance(input[0], str):
                 lengths = torch.tensor([model.to_tokens(text).shape[1] for text in input])
                 side = kwargs.get("padding_side") or model.tokenizer.padding_side

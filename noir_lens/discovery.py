@@ -11,7 +11,7 @@ from noir_lens.messages import NoirLensError, check_choice, listing
 from noir_lens.model import network
 from noir_lens.recording import Recording, record_keeping
 from noir_lens.relay import relay
-from noir_lens.task import Task
+from noir_lens.task import Task, check_task
 
 METHODS = ("deep-noir", "relay")
 
@@ -52,6 +52,7 @@ def discover_each(
     **options: Any,
 ) -> tuple[list[Discovery], Recording]:
     """Several methods' discoveries, and the one recording that they share."""
+    check_task(train)
     for option in options:
         check_choice("option", option, [field.name for field in fields(Settings)])
     settings, net = Settings(**options), network(model)
@@ -64,10 +65,10 @@ def discover_each(
             )
     else:
         keep = Keep(True, 0 if "deep-noir" in methods else net.n_layers - 1, everywhere)
-        task, groups = with_injected_copies(model, train, seed) if harden else (train, None)
+        task, groups = with_injected_copies(model, train, seed) if harden else (train, train.groups)
         recording = replace(record_keeping(net, task, keep, seed), train=train, groups=groups)
     with net.evaluating():
         found = [
             relay(recording) if m == "relay" else deep_noir(recording, settings) for m in methods
         ]
-    return list(found), recording
+    return [replace(one, hardened=harden) for one in found], recording

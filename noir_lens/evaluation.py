@@ -1,7 +1,7 @@
 """Scoring a model's own answers, steered or not, and labelling new texts with them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from noir_lens import plots, stats
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError, listing, notify
 from noir_lens.model import network
+from noir_lens.prompts import PromptFormat
 from noir_lens.result import Result
 from noir_lens.scoring import Observer, measure_answers, unrelated_kl
-from noir_lens.steering import Steering
-from noir_lens.task import Task, checked_texts, digests, prompts_for
+from noir_lens.steering import Steering, applied_to
+from noir_lens.task import Task, check_task, checked_texts, digests, prompts_for
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -120,7 +121,7 @@ class Evaluation(Result):
 def evaluate(
     model: Any, task: Task, steering: Steering | Discovery | None = None, *, strict: bool = True
 ) -> Evaluation:
-    """Score the model's answers to a task. A task with no template takes the steering's."""
+    """Score the model's answers to a task. What it leaves open of its prompt is the steering's."""
     steerings = [None if steering is None else steering_of(steering)]
     return evaluate_each(model, task, steerings, strict=strict)[0]
 
@@ -138,6 +139,7 @@ def evaluate_each(
 
     Without `side_effects`, the measures that need the whole vocabulary are skipped.
     """
+    check_task(task)
     net, given = network(model), [steering for steering in steerings if steering]
     for steering in given:
         steering.check_fits(net, strict)
@@ -149,7 +151,7 @@ def evaluate_each(
     unrelated = np.zeros(len(steerings)) if side_effects else np.full(len(steerings), np.nan)
     if side_effects and given:
         unrelated = unrelated_kl(net, prompts, steerings)
-    seen = [int(np.isin(texts, s.origin.train_digests).sum()) if s else 0 for s in steerings]
+    seen = [_count_seen(texts, [steering, *applied_to(model)]) for steering in steerings]
     if any(seen):
         notify(f"{max(seen)} of these {len(task)} texts were train examples: this is not held-out.")
     logits = answers.pop("logits")
@@ -173,7 +175,7 @@ def predict(
     texts: Iterable[str] | Task,
     steering: Steering | Discovery,
     *,
-    class_shares: Mapping[str, float] | None = None,
+    class_shares: Mapping[str, float] | pd.Series | None = None,
     strict: bool = True,
 ) -> pd.DataFrame:
     """A row per text: the steered model's label, and a calibrated probability of each class.
@@ -183,8 +185,8 @@ def predict(
     net, steering = network(model), steering_of(steering)
     steering.check_fits(net, strict)
     classes = steering.classes
-    shares = dict.fromkeys(classes, 1.0) if class_shares is None else class_shares
-    if set(shares) != set(classes) or min(shares.values()) <= 0:
+    shares = dict.fromkeys(classes, 1.0) if class_shares is None else dict(class_shares)
+    if set(shares) != set(classes) or not all(0 < share < np.inf for share in shares.values()):
         raise NoirLensError(f"Give a class share above 0 for each of {listing(classes)}.")
     texts = texts.texts if isinstance(texts, Task) else checked_texts(texts)
     prompts = prompts_for(model, steering.origin.format, texts)
@@ -205,15 +207,20 @@ def steering_of(found: Any) -> Steering:
 
 
 def fitted_to(task: Task, steering: Steering) -> Task:
-    """The task, in the steering's prompt format if it has no template of its own."""
+    """The task, in the steering's prompt format wherever it has left a choice open."""
     fitted = steering.origin.format
     if not set(task.classes) <= set(fitted.classes):
         raise NoirLensError(
             f"The steering answers {listing(fitted.classes)}, but the data has "
             f"{listing(task.classes)}; rename the labels with a label map."
         )
-    if task.template is None:
-        return task.in_format(fitted)
-    if task.template != fitted.template:
-        notify("The template differs from the one that the steering was fitted with.")
-    return task if task.classes == fitted.classes else task.replace(classes=fitted.classes)
+    own, defaults = task.format.options(), PromptFormat(task.classes).options()
+    chosen = {name: value for name, value in own.items() if value != defaults[name]}
+    if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
+        notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
+    return task.in_format(replace(fitted, **chosen))
+
+
+def _count_seen(texts: np.ndarray, steerings: Sequence[Steering | None]) -> int:
+    seen = [np.isin(texts, steering.origin.train_digests) for steering in steerings if steering]
+    return int(np.any(seen, axis=0).sum())

@@ -19,10 +19,11 @@ class Discovery(Result):
     """Changes nothing if nothing helped."""
     trials: pd.DataFrame
     train_accuracy: float
-    """Balanced, and cross-validated over the method's choices."""
+    """Balanced and cross-validated: over the relay's whole fit, and Deep Noir's last phase."""
     unsteered_train_accuracy: float
     n_searched: int
     """How many of the train examples the trials were scored on."""
+    hardened: bool = False
 
     method: ClassVar[str]
 
@@ -55,9 +56,13 @@ class Discovery(Result):
     def summary(self) -> str:
         n_train = len(self.steering.origin.train_digests)
         sample = f"a sample of {self.n_searched} of " if self.n_searched < n_train else ""
-        before = f"On {sample}the {n_train} train examples, {self.unsteered_train_accuracy:.1%}"
+        copies = " and their injected copies" if self.hardened else ""
+        before = (
+            f"On {sample}the {n_train} train examples{copies}, {self.unsteered_train_accuracy:.1%}"
+        )
         if not self.helps:
-            return f"nothing helped, so the steering changes nothing. {before} unsteered."
+            more = " With more examples, something may." if n_train < 50 else ""
+            return f"nothing helped, so the steering changes nothing. {before} unsteered.{more}"
         return (
             f"{self.describe()}; the edit is {self.steering.relative_norm:.2f} of the stream's "
             f"norm. {before} unsteered and {self.train_accuracy:.1%} steered (cross-validated)."

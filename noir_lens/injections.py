@@ -49,7 +49,7 @@ def inject(
 def with_injected_copies(
     model: Any, task: Task, seed: int
 ) -> tuple[Task, Int[np.ndarray, " example"]]:
-    """The task and injected copies of it, with each row's number in the original."""
+    """The task and injected copies of it, with a number that a text and its copies share."""
     # Every class is asked for every label equally often. If the label asked for were always a
     # wrong one, a fit would learn to answer its opposite.
     order = np.lexsort((seeded(seed).random(len(task)), task.targets))
@@ -59,4 +59,4 @@ def with_injected_copies(
     copies = inject(model, task[originals], asked, wordings("harden"), seed)
     clean = task.format.for_model(model).cut(model.tokenizer, task.texts)
     both = copies.replace(texts=[*clean, *copies.texts], labels=task.labels + copies.labels)
-    return both, np.concatenate([np.arange(len(task)), originals])
+    return both, np.concatenate([task.groups, task.groups[originals]])

@@ -213,9 +213,10 @@ def _read_task(
     if recording:
         recording.check_fits(model, task)
     prompts = recording.prompts if recording else task.prompts(model)
-    counts = np.bincount(task.targets, minlength=len(task.classes))
+    distinct = np.unique(task.groups, return_index=True)[1]  # a repeat would vouch for itself
+    counts = np.bincount(task.targets[distinct], minlength=len(task.classes))
     at_most = _PROBE_EXAMPLES if counts.min() >= limits.MIN_TRAIN_PER_CLASS else 0
-    probed = np.array(stats.round_robin(task.targets, at_most, seeded(0)), dtype=int)
+    probed = distinct[stats.round_robin(task.targets[distinct], at_most, seeded(0))]
 
     logits = torch.empty(len(task), net.n_layers, len(task.classes))
     mass = torch.empty(len(task), net.n_layers)
@@ -278,6 +279,7 @@ def _edit(net: Network, prompts: Prompts, steering: Steering | None) -> Edit | N
     if steering is None:
         return None
     n, keep = len(prompts.tokens), Keep(heads=steering.reads_heads)
+    prompts = steering.framed(prompts)
     # Only the relay needs to see the unsteered pass first.
     seen = Trace.join(traces(net, prompts, keep), n) if keep.heads else Trace(torch.empty(n, 0, 0))
     return steering.edit(seen)

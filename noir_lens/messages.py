@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 from importlib import import_module
 from itertools import islice
+from numbers import Integral
 from types import ModuleType
 from typing import Any
 
@@ -40,6 +41,11 @@ def first_line(error: BaseException) -> str:
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise NoirLensError(f"{option}={value!r} is not known; use one of {listing(choices, 20)}.")
+
+
+def check_whole(option: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise NoirLensError(f"{option}={value!r} will not do; use a whole number from {least} up.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

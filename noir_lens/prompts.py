@@ -65,6 +65,8 @@ class PromptFormat(Saved):
 
     def encode(self, tokenizer: Any, texts: Sequence[str]) -> Prompts:
         """Each text's prompt, up to the token at which the labels part ways."""
+        if not texts:
+            raise NoirLensError("There are no texts; give at least one.")
         page = self._page(tokenizer)
         answers = [page + _gap(page) + label for label in self.classes]
         samples = [self._fill(tokenizer, answer, ["the"])[0] for answer in answers]

@@ -16,7 +16,7 @@ from noir_lens.model import Network, network
 from noir_lens.model.memory import check_room
 from noir_lens.model.signature import notes_on
 from noir_lens.prompts import Prompts
-from noir_lens.task import Task, seeded
+from noir_lens.task import Task, check_task, seeded
 
 SAMPLE_SIZE = 128
 _FOLDS = 5
@@ -39,7 +39,8 @@ class Recording:
     sample_rows: list[int] = field(repr=False)
     notes: dict[str, Any] = field(repr=False)
     """The model's notes at the time. They are replaced when its weights change."""
-    groups: Int[np.ndarray, " example"] | None = field(default=None, repr=False)
+    user_hooks: list[int] = field(repr=False)
+    groups: Int[np.ndarray, " example"] = field(repr=False)
     """Examples with the same number are copies of one another, and stay in one fold."""
 
     @property
@@ -70,13 +71,15 @@ class Recording:
         return float(self.trace.resid[:, layer - 1].norm(dim=-1).quantile(0.5))
 
     def check_fits(self, model: Any, task: Task) -> None:
-        same_task = all(
-            getattr(task, part) == getattr(self.task, part)
-            for part in ("texts", "labels", "format")
-        )
-        if not same_task or model is not self.net.model or notes_on(self.net) is not self.notes:
+        def contents(task: Task) -> tuple[Any, ...]:
+            return task.texts, task.labels, task.format.for_model(model)
+
+        same_model = model is self.net.model and notes_on(self.net) is self.notes
+        same_hooks = self.net.user_hooks() == self.user_hooks
+        if not (same_model and same_hooks and contents(task) == contents(self.task)):
             raise NoirLensError(
-                "This recording is of another task, model or set of weights; record again."
+                "This recording is of another task or model, or the weights or hooks have "
+                "changed since; record again."
             )
 
 
@@ -96,10 +99,13 @@ def record_keeping(net: Network, task: Task, keep: Keep, seed: int) -> Recording
         parts = traces(net, prompts, keep, together=rows)
         _, sample = first = next(parts)
         whole = Trace.join((part for some in ([first], parts) for part in some), len(task))
-    return Recording(task, task, seed, net, prompts, keep, whole, sample, rows, notes_on(net))
+    state = (notes_on(net), net.user_hooks())
+    return Recording(task, task, seed, net, prompts, keep, whole, sample, rows, *state, task.groups)
 
 
 def check_trainable(task: Task) -> None:
+    check_task(task)
+    task.check_every_class_occurs()
     counts = np.bincount(task.targets, minlength=len(task.classes))
     if counts.min() < limits.MIN_TRAIN_PER_CLASS:
         raise NoirLensError(

@@ -8,7 +8,8 @@ import pandas as pd
 
 from noir_lens import __version__
 from noir_lens.deep_noir import DeepNoirDiscovery
-from noir_lens.experiments.comparison import NAMES, Comparison
+from noir_lens.experiments.comparison import Comparison
+from noir_lens.experiments.verdicts import NAMES
 from noir_lens.lens import Chronometry
 from noir_lens.plots.files import html_figure, html_page
 from noir_lens.result import Result, html_table, sentence

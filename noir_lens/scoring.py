@@ -28,6 +28,8 @@ def measure_answers(
 ) -> dict[str, np.ndarray]:
     """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`."""
     given = {i: steering for i, steering in enumerate(steerings) if steering}
+    for steering in given.values():
+        prompts = steering.framed(prompts)
     keep = Keep(
         heads=any(steering.keep.heads for steering in given.values()),
         replay_from=min((s.keep.replay_from or 0 for s in given.values()), default=None),

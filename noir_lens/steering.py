@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -20,11 +21,13 @@ from noir_lens.engine import Edit, Keep, Trace
 from noir_lens.messages import NoirLensError
 from noir_lens.model import Steerable, steerable
 from noir_lens.model.signature import Signature, signature_of
-from noir_lens.prompts import PromptFormat
+from noir_lens.prompts import PromptFormat, Prompts
 from noir_lens.recording import Recording
 from noir_lens.result import Result
 from noir_lens.storage import Saved
 from noir_lens.task import checked_texts, digests
+
+_applied: WeakKeyDictionary[Any, list["Steering"]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,17 +102,27 @@ class Steering(Result):
         with AnswerFinder(answer_positions).following(net) as finder, ExitStack() as hooks:
             for handle in self._hook(net, finder):
                 hooks.enter_context(handle)
+            applied_to(model).append(self)
+            hooks.callback(applied_to(model).remove, self)
             yield model
 
     def tokens(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
         """The prompts for new texts, built as they were for the train examples."""
-        return self.origin.format.encode(tokenizer, checked_texts(texts)).tokens
+        return self._encode(tokenizer, texts).tokens
 
     def label_ids(self, tokenizer: Any) -> list[int]:
         """The token that scores each of `classes`."""
-        return list(self.origin.format.encode(tokenizer, ["text"]).label_ids)
+        return list(self._encode(tokenizer, ["text"]).label_ids)
+
+    def framed(self, prompts: Prompts) -> Prompts:
+        """The prompts, divided into text and template as `apply` would divide them."""
+        return prompts
 
     def check_fits(self, net: Steerable, strict: bool = True) -> None:
+        if self in applied_to(net.model):
+            raise NoirLensError(
+                "This steering is applied already, and would count twice; leave its `with` block."
+            )
         ours, theirs = self.origin.signature, signature_of(net)
         found = f"This steering was found on {self.origin.model}, and this model, {net.name},"
         if ours.shape != theirs.shape:
@@ -124,6 +137,10 @@ class Steering(Result):
                 f"{found} has its weights processed or rounded differently, which shifts the "
                 "hook_z that the relay reads; load it as before, or run discover on it."
             )
+
+    def _encode(self, tokenizer: Any, texts: Sequence[str]) -> Prompts:
+        tokenizer = tokenizer.tokenizer if hasattr(tokenizer, "cfg") else tokenizer  # or its model
+        return self.origin.format.encode(tokenizer, checked_texts(texts))
 
     def _hook_name(self, layer: int) -> str:
         if layer == self.origin.signature.shape[0]:
@@ -194,6 +211,11 @@ class ConstantSteering(Steering):
             return stream + vector.to(stream)
         answer, _ = finder.locate(stream)
         return stream + answer[..., None] * vector.to(stream)
+
+
+def applied_to(model: Any) -> list[Steering]:
+    """The steerings in whose `apply` the model now is."""
+    return _applied.setdefault(model, [])
 
 
 def constant_steering(

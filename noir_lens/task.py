@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from noir_lens import limits
-from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.messages import NoirLensError, check_whole, listing, notify
 from noir_lens.prompts import SLOT, PromptFormat, Prompts
 
 
@@ -56,6 +56,11 @@ class Task:
         """Each row's label, as an index into `classes`."""
         index = {label: i for i, label in enumerate(self.classes)}
         return np.array([index[label] for label in self.labels], dtype=np.int64)
+
+    @property
+    def groups(self) -> Int[np.ndarray, " example"]:
+        """A number for each row, from 0 in order of appearance, that its repeats share."""
+        return pd.factorize(digests(self.texts))[0]
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -103,11 +108,9 @@ class Task:
     def folds(self, n: int, count: int, seed: int = 0) -> tuple[list["Task"], "Task"]:
         """`count` disjoint, class-balanced sets of `n` examples, and the rest."""
         k = len(self.classes)
-        if n < k or count < 1:
-            raise NoirLensError(
-                f"{count} set(s) of {n} examples cannot hold {k} classes; "
-                f"ask for at least one set of {k * limits.MIN_TRAIN_PER_CLASS}."
-            )
+        check_whole("n", n, k)
+        check_whole("folds", count, 1)
+        self.check_every_class_occurs()
         task = self.distinct()
         groups = task._shuffled_classes(seed)
         # Where `n` does not divide evenly, the largest classes give the extra examples.
@@ -150,6 +153,13 @@ class Task:
             notify(f"Set aside {conflicting.sum()} repeats of texts with conflicting labels.")
         return self[(~repeated & ~conflicting).to_numpy()]
 
+    def check_every_class_occurs(self) -> None:
+        if absent := [label for label in self.classes if label not in set(self.labels)]:
+            raise NoirLensError(
+                f"There are no examples of {listing(absent)}; add some, or drop the class with "
+                "task.replace(classes=None)."
+            )
+
     def _shuffled_classes(self, seed: int) -> list[tuple[str, np.ndarray]]:
         order = seeded(seed).permutation(len(self))
         targets = self.targets[order]
@@ -177,24 +187,30 @@ class Task:
                 f"The labels {listing(sorted(unknown))} are not among {listing(classes)}; "
                 "rename them with a label map."
             )
-        if template is not None and SLOT not in template:
+        if template is not None and not (isinstance(template, str) and SLOT in template):
             raise NoirLensError(
                 f"The template has no {SLOT}; put it where the text goes, "
                 f"as in 'Review: {SLOT}\\nAnswer:'."
             )
-        if self.format.max_text_tokens < 1:
-            raise NoirLensError("max_text_tokens leaves no room for a text; make it 1 or more.")
+        check_whole("max_text_tokens", self.format.max_text_tokens, 1)
+
+
+def check_task(task: object) -> None:
+    if not isinstance(task, Task):
+        hint = "unpack it: train, held_out = task.split(n)" if isinstance(task, tuple) else ""
+        raise NoirLensError(
+            f"Expected a Task, not this {type(task).__name__}; "
+            f"{hint or 'make one with noir_lens.load_task'}."
+        )
 
 
 def prompts_for(model: Any, prompt_format: PromptFormat, texts: Sequence[str]) -> Prompts:
     """The prompts for some texts. Says how many had to be cut."""
-    if not texts:
-        raise NoirLensError("There are no texts; give at least one.")
     prompts = prompt_format.for_model(model).encode(model.tokenizer, texts)
     if prompts.n_cut:
         notify(
-            f"Cut {prompts.n_cut} of {len(texts)} texts to at most "
-            f"{prompt_format.max_text_tokens} tokens (max_text_tokens)."
+            f"Cut {prompts.n_cut} of {len(texts)} texts to fit max_text_tokens="
+            f"{prompt_format.max_text_tokens} and the model's context."
         )
     return prompts
 
@@ -211,23 +227,25 @@ def checked_texts(texts: Iterable[Any]) -> tuple[str, ...]:
 
 def digests(texts: Iterable[str]) -> Int[np.ndarray, " example"]:
     """A number per text, the same for texts that differ only in case or spacing."""
-    plain = (" ".join(text.casefold().split()).encode(errors="replace") for text in texts)
+    plain = (" ".join(text.casefold().split()).encode() for text in texts)
     joined = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in plain)
     return np.frombuffer(joined, dtype="<i8").copy()
 
 
 def seeded(seed: int) -> np.random.Generator:
     """A generator of our own, so that global random state is never touched."""
-    if not 0 <= seed < 2**32:
-        raise NoirLensError(f"The seed {seed} is out of range; use 0 to {2**32 - 1}.")
+    check_whole("seed", seed, 0)
     return np.random.default_rng(seed)
 
 
 def _strings(values: Iterable[Any], kind: str, way_out: str) -> tuple[str, ...]:
     if isinstance(values, str):
         raise NoirLensError(f"Expected a list of {kind}s, not one string; put it in a list.")
+    if isinstance(values, pd.DataFrame):
+        raise NoirLensError(f"Expected a list of {kind}s, not a table; give one column of it.")
     values = tuple(values)
     for row, value in enumerate(values):
         if not isinstance(value, str):
             raise NoirLensError(f"The {kind} in row {row} is {value!r:.40}; {way_out}.")
-    return tuple(map(str, values))
+    # Half of a surrogate pair, as a cut emoji leaves in JSON, is more than a tokenizer can take.
+    return tuple(value.encode(errors="replace").decode() for value in values)

@@ -9,6 +9,7 @@ import tiny
 
 import noir_lens as nl
 from noir_lens.cli import main
+from noir_lens.cli.output import results_folder
 from noir_lens.messages import log
 
 TEMPLATE = tiny.TEMPLATE.replace("\n", "\\n")
@@ -86,6 +87,7 @@ def test_a_second_run_replaces_nothing(run, model_folder, tmp_path):
         _, out, _ = run("chronometry", "reviews.csv", "--model", model_folder)
     assert "crystallize" in out and "auroc" in out
     assert len(list(tmp_path.glob("noir-lens-out/*/crystallization.html"))) == 2
+    assert results_folder(None, "overlapping") != results_folder(None, "overlapping")
 
 
 @pytest.mark.parametrize(

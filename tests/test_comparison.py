@@ -6,6 +6,7 @@ import tiny
 import noir_lens as nl
 from noir_lens.engine import passes
 from noir_lens.experiments.comparison import ROWS
+from noir_lens.experiments.verdicts import verdict
 
 
 def test_where_a_bias_is_all_that_is_wrong_the_verdict_says_so():
@@ -76,3 +77,25 @@ def test_cross_validation_scores_every_row_unseen_and_then_fits_on_all():
     assert result.evaluations["relay"][0].held_out
     assert result.evaluations["unsteered"][0].predictions == nl.evaluate(model, task).predictions
     assert len(result.discoveries["relay"][0].steering.origin.train_digests) == 90
+
+
+def test_a_rare_class_does_not_throw_the_other_held_out_examples_away():
+    task = tiny.task(200)
+    result = nl.compare(
+        tiny.model(), task[(task.targets == 0) | (np.arange(200) < 26)], train_size=20
+    )
+    assert np.bincount(result.targets).tolist() == [90, 3] and "too few held-out" in result.verdict
+
+
+@pytest.mark.parametrize(
+    ("scores", "p", "words"),
+    [
+        ({"unsteered": 0.92}, 1e-9, "Deep Noir scores 70.0%, which is worse than no steering"),
+        ({"bias": 0.85}, 1e-9, "a shift of the label logits does better"),
+        ({"bias": 0.65}, 0.02, "no clear gain over no steering, and does not beat"),
+        ({}, 1e-9, "The relay scores 70.0% and beats the bias control"),
+    ],
+)
+def test_the_verdict_tells_better_from_worse_from_unclear(scores, p, words):
+    scores = dict.fromkeys(ROWS, 0.5) | {"deep-noir": 0.7, "relay": 0.7} | scores
+    assert words in verdict(scores.__getitem__, lambda *_: p, np.arange(400) % 2)

@@ -163,7 +163,8 @@ def test_golden_section_finds_each_lines_peak(peaks):
         ({"mask": "head"}, "'heads', 'slices'"),
         ({"rounds": 6}, "1 to 5"),
         ({"round": 2}, "'rounds'"),
-        ({"layers": [3]}, "0 to 2"),
+        ({"layers": np.array([0, 3])}, "0 to 2"),
+        ({"head_counts": 0}, "whole number from 1"),
         ({"method": "relay", "rounds": 2}, "no option 'rounds'"),
     ],
 )
@@ -177,12 +178,15 @@ def test_one_example_of_a_class_is_too_few():
         nl.discover(tiny.model(), tiny.task(3))
 
 
-def test_a_recording_is_refused_once_the_task_or_the_weights_differ():
+def test_a_recording_is_refused_once_the_task_the_hooks_or_the_weights_differ():
     model, task = tiny.model(), tiny.task(10)
     record = nl.record(model, task)
     assert nl.discover(model, task, recording=record).trials.equals(nl.discover(model, task).trials)
     with pytest.raises(nl.NoirLensError, match="record again"):
         nl.discover(model, task[1:], recording=record)
+    with model.hooks(fwd_hooks=[("blocks.0.attn.hook_z", lambda z, hook: z)]):  # noqa: SIM117
+        with pytest.raises(nl.NoirLensError, match="record again"):
+            nl.chronometry(model, task, recording=record)
     model.blocks[0].attn.o.original_component.weight.data *= 2
     with pytest.raises(nl.NoirLensError, match="record again"):
         nl.discover(model, task, recording=record)

@@ -61,7 +61,7 @@ def test_the_record_holds_what_transformer_lens_caches(name):
         _, cache = model.run_with_cache(torch.tensor([tokens]))
         for layer in range(net.n_layers):
             z = cache[f"blocks.{layer}.attn.hook_z"][0]
-            views = torch.stack([z[-1], z[before:-after].mean(0), z[-after:].mean(0)])
+            views = torch.stack([z[-1], z[before:-after].mean(0), z[-after:].mean(0), z[-after]])
             resid = cache[f"blocks.{layer}.hook_resid_post"][0, -1]
             torch.testing.assert_close(trace.views[row, :, layer], views, atol=2e-5, rtol=1e-4)
             torch.testing.assert_close(trace.resid[row, layer], resid, atol=2e-5, rtol=1e-4)

@@ -87,3 +87,32 @@ def test_predictions_are_the_models_answers_with_calibrated_probabilities():
     assert table[["p_bad", "p_good"]].max(axis=1).mean() == pytest.approx(score.accuracy, abs=0.05)
     rare = nl.predict(model, held_out.texts, steering, class_shares={"bad": 0.9, "good": 0.1})
     np.testing.assert_allclose(rare.p_good / rare.p_bad, table.p_good / table.p_bad / 9)
+
+
+def test_inside_apply_train_examples_are_still_known_and_nothing_is_steered_twice(fitted):
+    model, train, _, steering = fitted
+    with steering.apply(model):
+        assert nl.evaluate(model, train[:4]).n_seen == 4
+        with pytest.raises(nl.NoirLensError, match="count twice"):
+            nl.evaluate(model, train[:4], steering)
+    assert nl.evaluate(model, train[:4]).held_out
+
+
+def test_under_another_prompt_format_the_score_is_still_the_models_and_a_notice_says_so(
+    fitted, caplog
+):
+    model, _, held_out, steering = fitted
+    task = held_out[:6].replace(
+        template="the film {text}\nthe plot was very\nAnswer:", prepend_bos=True
+    )
+    with steering.apply(model):
+        expected = tiny.label_logits(model, task)
+    np.testing.assert_allclose(nl.evaluate(model, task, steering).logits, expected, atol=1e-4)
+    assert "'template', 'prepend_bos' is not what the steering was fitted with" in caplog.text
+
+
+def test_a_model_that_computes_nans_gets_no_score():
+    model = tiny.model()
+    model.unembed.b_U.data.fill_(torch.nan)
+    with pytest.raises(nl.NoirLensError, match="NaNs"):
+        nl.evaluate(model, tiny.task(4))

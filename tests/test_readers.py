@@ -174,3 +174,8 @@ def test_reading_a_task_imports_no_heavy_library():
     code = "import sys, noir_lens; noir_lens.load_task('spam'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "datasets", "transformers"} & set(modules)
+
+
+def test_a_label_is_spelled_as_the_template_asks_for_it():
+    table = pd.DataFrame({"text": ["one", "two", "three"], "label": ["YES", "no", "yes"]})
+    assert load_task(table, template="{text} Answer Yes or No:").labels == ("Yes", "No", "Yes")

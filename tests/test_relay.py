@@ -82,7 +82,7 @@ def test_unbalanced_examples_beyond_the_sample_all_count(monkeypatch):
 def test_cross_validation_is_at_chance_on_pure_noise():
     record, scores = nl.record(tiny.model(), tiny.task(50)), []
     for seed in range(6):
-        noise = torch.randn(50, 3, 8, 12, 16, generator=torch.Generator().manual_seed(seed))
+        noise = torch.randn(50, 4, 8, 12, 16, generator=torch.Generator().manual_seed(seed))
         trace = type(record.trace)(torch.zeros(50, 8, 1), noise)
         reader, unseen = cross_validated_reader(replace(record, trace=trace))
         assert stats.balanced_accuracy(reader.score(noise).numpy(), record.task.targets) > 0.95
@@ -114,3 +114,11 @@ def test_hardening_asks_every_class_for_every_label_and_keeps_copies_in_one_fold
     folds = replace(nl.record(model, both), groups=groups).folds
     assert (folds == folds[groups]).all()
     assert not set(wordings("harden")) & set(wordings("audit"))
+
+
+def test_a_repeated_text_does_not_vouch_for_its_copy():
+    model, task, rng = tiny.model(), tiny.task(50), np.random.default_rng(0)
+    shuffled = [task.replace(labels=rng.permutation(task.labels)) for _ in range(5)]
+    doubled = [noise[np.tile(np.arange(50), 2)] for noise in shuffled]
+    assert np.mean([nl.discover(model, t, method="relay").train_accuracy for t in doubled]) < 0.6
+    assert np.mean([nl.chronometry(model, t).probe_auroc for t in doubled]) < 0.6

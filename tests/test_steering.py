@@ -256,3 +256,16 @@ def test_another_model_is_refused_by_name_unless_the_transfer_is_deliberate(meth
         )
     with pytest.raises(nl.NoirLensError, match="another shape"):
         nl.evaluate(tiny.model(n_layer=2), PAIR, steering, strict=False)
+
+
+@pytest.mark.skipif("hooked" not in tiny.KINDS, reason="needs HookedTransformer's start_at_layer")
+def test_a_call_that_starts_at_a_later_layer_is_steered_or_refused():
+    model, tokens = tiny.model("hooked-gpt2"), torch.tensor([[5, 6, 7]])
+    stream = model(tokens, stop_at_layer=1)
+    with steering_for("hooked-gpt2", "deep-noir").apply(model):
+        model.generate(tokens, max_new_tokens=2, verbose=False)
+        torch.testing.assert_close(model(stream, start_at_layer=1), model(tokens))
+    with steering_for("hooked-gpt2", "relay").apply(model):
+        model(tokens)
+        with pytest.raises(nl.NoirLensError, match="from the first layer"):
+            model(stream, start_at_layer=1)

@@ -1,8 +1,10 @@
 """What a command leaves behind: a table or JSON on stdout, and files that replace nothing."""
 
+import atexit
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +16,8 @@ from noir_lens.messages import NoirLensError
 if TYPE_CHECKING:
     import pandas as pd
 
+_RESULTS = Path("noir-lens-out")
+
 OutFolder = Annotated[
     Path | None, Option(help="The folder for results.  [default: a new one in noir-lens-out/]")
 ]
@@ -21,11 +25,16 @@ OutFolder = Annotated[
 
 def results_folder(given: Path | None, name: str) -> Path:
     """The folder that was asked for, or one that no earlier run has used. Ask before the work."""
-    if given is None:
-        runs = (Path("noir-lens-out", f"{name}-{number}") for number in count(1))
-        given = next(run for run in runs if not run.exists())
-    check_writable(given / "result")
-    return given
+    check_writable((given or _RESULTS) / "result")
+    if given:
+        return given
+    for number in count(1):
+        # Made at once, so that two runs at the same time cannot both take it.
+        with suppress(FileExistsError):
+            (folder := _RESULTS / f"{name}-{number}").mkdir(parents=True)
+            break
+    atexit.register(_remove_if_empty, folder.absolute())
+    return folder
 
 
 def check_writable(file: Path) -> None:
@@ -55,6 +64,12 @@ def show(
     print(summary[:1].upper() + summary[1:])
     for path in files.values():
         print(f"Wrote {path}")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+        folder.parent.rmdir()
 
 
 def _plain(value: Any) -> Any:

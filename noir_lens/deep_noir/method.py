@@ -22,7 +22,7 @@ from noir_lens.deep_noir.ranking import LayerRanking, rank_layers
 from noir_lens.deep_noir.selection import out_of_fold_logits, select, tabulate
 from noir_lens.findings import Discovery
 from noir_lens.heads import HeadScores, score_heads
-from noir_lens.messages import NoirLensError, check_choice
+from noir_lens.messages import NoirLensError, check_choice, check_whole
 from noir_lens.recording import POSITIONS, Recording
 from noir_lens.steering import ConstantSteering, constant_steering
 
@@ -47,14 +47,19 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("mask", self.mask, MASKS)
         check_choice("positions", self.positions, POSITIONS)
-        if not 1 <= self.rounds <= limits.MAX_ROUNDS:
+        if self.rounds not in range(1, limits.MAX_ROUNDS + 1):
             raise NoirLensError(
                 f"rounds={self.rounds} is out of range; use 1 to {limits.MAX_ROUNDS}."
             )
-        if min(self.top_layers, min(self.head_counts, default=0)) < 1:
-            raise NoirLensError(
-                "There would be nothing to search; ask for 1 or more layers and heads."
-            )
+        check_whole("top_layers", self.top_layers, 1)
+        for option, least in (("head_counts", 1), ("layers", 0)):
+            if (given := getattr(self, option)) is not None:  # one number, a list or an array
+                numbers = tuple(np.atleast_1d(given).tolist())
+                for number in numbers or [given]:
+                    check_whole(option, number, least)
+                object.__setattr__(self, option, numbers)
+        if self.magnitude is not None and not np.isfinite(self.magnitude):
+            raise NoirLensError(f"magnitude={self.magnitude} will not do; use a finite number.")
         if not 0 <= self.lens_weight <= 1:
             raise NoirLensError(f"lens_weight={self.lens_weight} is out of range; use 0 to 1.")
 
@@ -125,7 +130,8 @@ def deep_noir(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
         chosen.append(best := winner)
         weights = _errors_weighted_up(weights, best.logits.argmax(-1) != targets, targets)
 
-    unseen = out_of_fold_logits(trials, targets, recording.sample_folds)
+    kept = [trial for trial in trials if trial.round <= len(chosen)]
+    unseen = out_of_fold_logits(kept, targets, recording.sample_folds)
     steering = constant_steering(recording, vectors, settings.positions)
     return DeepNoirDiscovery(
         steering=replace(steering, temperature=stats.fit_temperature(unseen, targets)),

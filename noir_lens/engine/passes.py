@@ -39,10 +39,7 @@ def traces(
     with progress("Reading", len(prompts.tokens), "example") as bar:
         for rows, kept in jobs:
             trace = engine(net, prompts.take(rows), kept, (edit or Edit()).take(rows))
-            if not trace.resid.isfinite().all():
-                raise NoirLensError(
-                    f"{net.name} overflows on these prompts; load it in bfloat16 or float32."
-                )
+            _check_finite(net, trace.resid)
             yield rows, trace
             bar.update(len(rows))
 
@@ -51,7 +48,7 @@ def choose_engine(net: Network, prompts: Prompts) -> Engine:
     """The packed engine, once it has matched a plain pass of a prompt as long as any here."""
     lengths = [len(tokens) for tokens in prompts.tokens]
     longest = prompts.take([lengths.index(max(lengths))])
-    if net.has_user_hooks():  # they may index by position, so they get whole prompts
+    if net.user_hooks():  # they may index by position, so they get whole prompts
         _checked_plain_pass(net, longest, Edit())
         return record_plain
     notes = notes_on(net)
@@ -87,12 +84,20 @@ def _checked_plain_pass(net: Network, prompt: Prompts, edit: Edit) -> Tensor:
 
     with net.on_stream(0, add), net.on_stream(net.n_layers, read):
         logits = net.forward(torch.tensor(prompt.tokens, device=net.device))[:, -1].float().cpu()
-    if logits.isfinite().all() and not _agree(net, net.logits(finals[0]), logits):
+    _check_finite(net, logits[:, list(prompt.label_ids)])
+    if not _agree(net, net.logits(finals[0]), logits):
         raise NoirLensError(
             f"{net.name} changes its logits after the last block in a way that the lens cannot "
             "follow; remove any hook that edits the final norm or logits, or use another model."
         )
     return finals[0]
+
+
+def _check_finite(net: Network, values: Tensor) -> None:
+    if not values.isfinite().all():
+        overflows = net.embedding.dtype == torch.float16
+        way_out = "load it in bfloat16 or float32" if overflows else "check its weights and hooks"
+        raise NoirLensError(f"{net.name} computes infinities or NaNs on these prompts; {way_out}.")
 
 
 def _agree(net: Network, ours: Tensor, theirs: Tensor) -> bool:

@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-VIEWS = ("answer", "text", "question")
-"""Where heads are read: at the answer position, and averaged over the text and what follows it."""
+VIEWS = ("answer", "text", "question", "end")
+"""Where heads are read: at the answer position, averaged over the text, averaged over what
+follows it, and at the first token after it, where models tend to sum the text up."""
 
 
 def view_weights(
@@ -22,7 +23,8 @@ def view_weights(
     # The first token is left out even when it is the text's: models park their attention there.
     text = real & (position >= max(frame[0], 1)) & (position < length - frame[1])
     text = torch.where(text.any(-1, keepdim=True), text, answer)
-    views = torch.stack([answer, text, question], 1).float()
+    end = question & (question.cumsum(-1) == 1)
+    views = torch.stack([answer, text, question, end], 1).float()
     return views / views.sum(-1, keepdim=True).clamp(min=1)
 
 

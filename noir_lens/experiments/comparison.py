@@ -12,16 +12,16 @@ from noir_lens.discovery import METHODS, discover_each
 from noir_lens.engine import Trace
 from noir_lens.evaluation import Evaluation, evaluate_each
 from noir_lens.experiments.controls import LinearProbe, label_bias, random_like, tfidf_scores
+from noir_lens.experiments.verdicts import verdict
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError, log, notify
 from noir_lens.recording import Recording
 from noir_lens.result import Result
 from noir_lens.steering import ConstantSteering
-from noir_lens.task import Task, digests, seeded
+from noir_lens.task import Task, check_task, digests, seeded
 
 ROWS = ("unsteered", "bias", "random", "deep-noir", "relay", "probe", "tf-idf")
-NAMES = {"deep-noir": "Deep Noir", "relay": "the relay"}
-_SIGNIFICANT, _Z_SIGNIFICANT = 0.01, 2.576
+_FEWEST_BALANCED = 60
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -36,13 +36,11 @@ class Comparison(Result):
 
     @property
     def recommended(self) -> str:
-        """The method to use, or "unsteered". It is chosen on the train examples alone."""
-        means = {
-            method: np.mean([one.train_accuracy for one in found])
-            for method, found in self.discoveries.items()
-            if any(one.helps for one in found)
-        }
-        return max(means, key=lambda method: means[method], default="unsteered")
+        """The method to use, or "unsteered". It is chosen on the first train set alone."""
+        firsts = [found for found, *_ in self.discoveries.values()]
+        to_beat = max(firsts[0].unsteered_train_accuracy, 1 / len(firsts[0].steering.classes))
+        better = [found for found in firsts if found.helps and found.train_accuracy > to_beat]
+        return max(better, key=lambda found: found.train_accuracy).method if better else "unsteered"
 
     @property
     def targets(self) -> np.ndarray:
@@ -60,21 +58,7 @@ class Comparison(Result):
     @property
     def verdict(self) -> str:
         """What the table shows, in plain words. Differences count at p < 0.01."""
-        score = {row: f"{self.accuracy(row):.1%}" for row in ROWS}
-        if not any(self._above_chance(method) for method in METHODS):
-            chance = stats.chance(self.targets)
-            return (
-                f"Nothing was found: Deep Noir ({score['deep-noir']}) and the relay "
-                f"({score['relay']}) are not above chance ({chance:.1%}) at "
-                f"p < {_SIGNIFICANT}."
-            )
-        sentences = [f"Unsteered, the model scores {score['unsteered']}."]
-        sentences += [self._judge(method) for method in METHODS]
-        if not any(self._beats(method, "tf-idf") for method in METHODS):
-            sentences.append(
-                f"Neither clearly beats TF-IDF ({score['tf-idf']}), which needs no model."
-            )
-        return " ".join(sentences)
+        return verdict(self.accuracy, self.p_value, self.targets)
 
     def summary(self) -> str:
         return self.verdict
@@ -108,30 +92,6 @@ class Comparison(Result):
     def plot(self) -> Any:
         return plots.comparison(self.to_frame(), stats.chance(self.targets))
 
-    def _above_chance(self, row: str) -> bool:
-        size = stats.effective_size(self.targets)
-        return stats.wilson(self.accuracy(row), size, _Z_SIGNIFICANT)[0] > stats.chance(
-            self.targets
-        )
-
-    def _beats(self, row: str, other: str) -> bool:
-        return self.accuracy(row) > self.accuracy(other) and self.p_value(row, other) < _SIGNIFICANT
-
-    def _judge(self, method: str) -> str:
-        name, p = NAMES[method][0].upper() + NAMES[method][1:], self.p_value(method)
-        start = f"{name} scores {self.accuracy(method):.1%}"
-        bias = f"the bias control ({self.accuracy('bias'):.1%}, p = {p:.2g})"
-        if not self._above_chance(method):
-            return f"{start}, which is not above chance at p < {_SIGNIFICANT}."
-        if not self._beats(method, "unsteered"):
-            beats = "beats" if self._beats(method, "bias") else "does not beat"
-            return f"{start}, which is no clear gain over unsteered; it {beats} {bias}."
-        if self._beats(method, "bias"):
-            return f"{start} and beats {bias}."
-        return (
-            f"{start} but does not beat {bias}: a constant shift of the label logits does as well."
-        )
-
 
 def compare(
     model: Any,
@@ -151,6 +111,8 @@ def compare(
     sample of the rest. Given `held_out` too, it scores all of that, and trains on all of `task`,
     or with several folds on an equal part each. `options` are those of `discover`.
     """
+    for part in (task, task if held_out is None else held_out):
+        check_task(part)
     options |= {"seed": seed, "recording": recording}
     if held_out is None:
         return compare_split(model, *task.folds(train_size, folds, seed), max_held_out, **options)
@@ -190,6 +152,7 @@ def cross_validate(
     """Score every example by fits on the other folds, then fit both methods on all examples."""
     if folds < 2:
         raise NoirLensError(f"Cross-validation cannot work with folds={folds}; use 2 or more.")
+    check_task(task)
     task = task.distinct()
     parts, scored = _partition(task, folds, seed), []
     found, _ = discover_each(model, task, METHODS, seed=seed, recording=recording, **options)
@@ -205,8 +168,11 @@ def cross_validate(
 
 def held_out_sample(rest: Task, at_most: int, seed: int) -> Task:
     """A class-balanced sample of what a split left. Says how many examples it has."""
-    sample = rest.balanced(at_most, seed)
-    notify(f"Scoring {len(sample)} of the {len(rest)} held-out examples, balanced by class.")
+    sample, how = rest.balanced(at_most, seed), "balanced by class"
+    if len(sample) < min(_FEWEST_BALANCED, at_most // 2, len(rest) // 2):
+        sample = rest[stats.round_robin(rest.targets, at_most, seeded(seed))]
+        how = "with classes weighted equally. One is rare, so cross-validation would tell more"
+    notify(f"Scoring {len(sample)} of the {len(rest)} held-out examples, {how}.")
     return sample
 
 

@@ -76,8 +76,9 @@ class Steerable(ABC):
     def modules(self) -> list[nn.Module]:
         return list(self.model.modules())
 
-    def has_user_hooks(self) -> bool:
-        return any(_user_hooks(table) for table in _hook_tables(self.modules()))
+    def user_hooks(self) -> list[int]:
+        """The ids of the hooks that the user, or an `apply` of theirs, has put on the model."""
+        return [key for table in _hook_tables(self.modules()) for key in _user_hooks(table)]
 
     @contextmanager
     def without_user_hooks(self, within: nn.Module | None = None) -> Iterator[None]:

@@ -10,9 +10,10 @@ from jaxtyping import Float
 from noir_lens.plots import theme
 
 _VIEW_TITLES = {
-    "answer": "At the answer position",
-    "text": "Averaged over the text",
-    "question": "Averaged over the question",
+    "answer": "Answer position",
+    "text": "Mean over the text",
+    "question": "Mean over the question",
+    "end": "Just after the text",
 }
 
 

@@ -44,7 +44,8 @@ def load_task(
     table = read_table(_located(source))
     texts, labels = map(column_texts, choose_text_and_label(table, text, label))
     labels = [label if text else "" for text, label in zip(texts, labels, strict=True)]
-    texts, words = _complete_rows(texts, label_words(labels, label_map or {}, classes))
+    words = label_words(labels, label_map or {}, classes, str(options.get("template", "")))
+    texts, words = _complete_rows(texts, words)
     return Task(texts, words, classes=classes or None, **options)
 
 

@@ -1,5 +1,6 @@
 """From labels as they were typed to the words that the model should answer."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,11 +18,12 @@ _MOST_MISSING_SHARE = 0.1
 
 
 def label_words(
-    labels: Sequence[str], label_map: Mapping[Any, Any], classes: Sequence[str]
+    labels: Sequence[str], label_map: Mapping[Any, Any], classes: Sequence[str], template: str
 ) -> list[str]:
     """One word per label, empty if it is missing.
 
-    `classes` decides a word's spelling, then `label_map`; any other is put in lower case.
+    `classes` decides a word's spelling, then `label_map`, then the template if it names the
+    word; any other is put in lower case.
     """
     renamed = _by_key(label_map)
     given = {cell_key(word): word for word in (*renamed.values(), *classes)}
@@ -32,7 +34,7 @@ def label_words(
 
     word_of_key: dict[str, str] = {}
     for spelling, key in keys.items():  # Sorted, so that the order of rows has no say.
-        word = renamed[key] if key in renamed else _plain(spelling)
+        word = renamed[key] if key in renamed else _as_in(template, _plain(spelling))
         word_of_key.setdefault(key, given.get(cell_key(word), word))
     words = [word_of_key[keys[label]] if label in keys else "" for label in labels]
 
@@ -88,6 +90,12 @@ def _plain(spelling: str) -> str:
     composed = unicodedata.normalize("NFC", spelling).replace("\u200b", "")
     word = " ".join(composed.split()).removesuffix(".") or spelling
     return word if len(word) == 1 else word.lower()
+
+
+def _as_in(template: str, word: str) -> str:
+    """The word as a template such as "Answer Yes or No:" asks for it."""
+    found = re.findall(rf"\b{re.escape(word)}\b", template, re.IGNORECASE) if len(word) > 1 else []
+    return found[0] if found and word not in found else word
 
 
 def _point_out_strays(words: Sequence[str]) -> None:

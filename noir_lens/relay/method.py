@@ -85,6 +85,7 @@ def relay(recording: Recording) -> RelayDiscovery:
             "relative_norm": [0.0, *(sizes / recording.stream_norm(last)).tolist()],
             "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_MAGNITUDES)],
             "balanced_accuracy": stats.balanced_accuracy(logits, targets),
+            "auroc": stats.auroc(logits, targets),
             "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
         }
     )
@@ -144,5 +145,7 @@ def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray) -> int:
     best = int((needed["log_loss"] + _EVIDENCE / size * needed["own_share"]).idxmin())
     accuracy, loss = trials["balanced_accuracy"], trials["log_loss"]
     beats_unsteered = (accuracy[best], -loss[best]) > (accuracy[0], -loss[0])
-    beats_chance = stats.wilson(accuracy[best], size, z=1.0)[0] > stats.chance(targets)
+    # A low bar, of one standard error: on few examples a real effect seldom shows more.
+    separates = trials["auroc"][best] > 0.5 + stats.auroc_noise(targets)
+    beats_chance = separates and accuracy[best] > stats.chance(targets)
     return best if beats_unsteered and beats_chance else 0

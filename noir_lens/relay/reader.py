@@ -78,7 +78,9 @@ def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, 
     def fit(rows: np.ndarray) -> Reader:
         parts = features.split(128)
         errors = torch.cat([fit_ridge(x[:, rows], targets[rows], n_labels).error for x in parts])
-        best = errors.argsort(stable=True)[:_READS]
+        # A head that is good in its other views too is less likely to be good here by luck.
+        by_view = errors.view(len(VIEWS), -1)
+        best = (by_view + by_view.mean(0) / 2).flatten().argsort(stable=True)[:_READS]
         emphasis = _rank_weights(len(best)).sqrt()[:, None, None]
         joined = rearrange(features[best][:, rows] * emphasis, "read example d -> example (read d)")
         ridge = fit_ridge(joined, targets[rows], n_labels, _STRENGTH)

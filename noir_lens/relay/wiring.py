@@ -1,7 +1,7 @@
 """The relay as a steering: read from the heads and write to the stream, in one forward pass."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from noir_lens.answers import AnswerFinder
 from noir_lens.engine import VIEWS, Edit, Trace, view_weights
 from noir_lens.messages import NoirLensError
 from noir_lens.model import Steerable
+from noir_lens.prompts import Prompts
 from noir_lens.relay.reader import Reader
 from noir_lens.steering import Steering
 
@@ -41,6 +42,9 @@ class RelaySteering(Steering):
     def heads(self) -> list[tuple[int, int]]:
         """The (layer, head) pairs that are read, best first."""
         return list(dict.fromkeys(map(tuple, self.reader.places[:, 1:].tolist())))
+
+    def framed(self, prompts: Prompts) -> Prompts:
+        return replace(prompts, frame=self.frame)
 
     def edit(self, trace: Trace) -> Edit:
         return Edit({self.layer: self._write(self.reader.score(trace.views))})
@@ -73,14 +77,15 @@ class RelaySteering(Steering):
 
         def write(stream: Tensor) -> Tensor | None:
             answer, prompt = finder.locate(stream)
+            parts = [reads.pop(layer).to(stream.device) for layer in list(reads)]
             if finder.cached and not answer.any():
                 return None
-            if finder.cached:
+            if finder.cached or len(parts) < len(matrices):
                 raise NoirLensError(
-                    "The relay reads the whole prompt, and part of this one came from a cache; "
-                    "pass the prompt in one piece."
+                    "The relay reads the whole prompt at many layers, and this call skips tokens "
+                    "or layers; pass the prompt in one piece, from the first layer."
                 )
-            total = torch.stack([x.to(stream.device) for x in reads.values()]).sum(0)
+            total = torch.stack(parts).sum(0)
             total = total.unflatten(-1, (len(VIEWS), -1)).masked_fill(~prompt[..., None, None], 0)
             pooled = (view_weights(prompt, self.frame).mT[..., None] * total).sum((1, 2))
             addition = self._write(self.reader.finish(pooled)).to(stream)
