@@ -149,10 +149,12 @@ class FingerprintComparison(Result):
         return max(*gaps, floor) if gaps else np.nan
 
     def _varied(self) -> str:
-        runs = [run for one in self.fingerprints.values() for run in one.runs]
-        varied = {"seeds": any(run.seed != runs[0].seed for run in runs)}
-        varied["templates"] = any(run.template for run in runs)
-        return " and ".join(name for name, does in varied.items() if does)
+        groups = [self._runs(name, task) for name, task in product(self.fingerprints, self.tasks)]
+        return " and ".join(
+            f"{factor}s"
+            for factor in ("seed", "template")
+            if any(len({getattr(run, factor) for run in runs}) > 1 for runs in groups)
+        )
 
 
 def compare_fingerprints(

@@ -60,7 +60,7 @@ class Fingerprint(Result):
         return pd.DataFrame(columns)
 
     def crystallization_depth(self, task: str | None = None) -> float | None:
-        """The runs' median, as a share of the blocks. `None` if half or more never crystallize."""
+        """The runs' upper median, as a share of the blocks. `None` if half never crystallize."""
         median = median_high(run.crystallization_depth or np.inf for run in self.runs_of(task))
         return None if median == np.inf else median
 
