@@ -43,7 +43,7 @@ def fingerprint(
         "figure": save_figure(found.plot(), folder / "fingerprint.html"),
     }
     agreement = found.agreement()
-    alike = agreement.drop(columns="task").to_string(index=False, float_format="{:.2f}".format)
+    alike = agreement.iloc[:, 1:].to_string(index=False, float_format="{:.2f}".format, na_rep="-")
     show(
         as_json,
         found.summary() if as_json else f"Agreement between runs:\n{alike}\n\n{found.summary()}",

@@ -80,7 +80,7 @@ class Topology(Result):
     def to_frame(self) -> pd.DataFrame:
         """A row per head."""
         layer, head = np.indices(self.gain.shape)
-        columns: dict[str, np.ndarray] = {"layer": layer, "head": head, **self.maps}
+        columns: dict[str, Any] = {"layer": layer, "head": head, **self.maps}
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()})
 
     def overview(self) -> pd.DataFrame:
