@@ -12,7 +12,7 @@ from scipy import stats
 
 import noir_lens as nl
 from noir_lens.experiments import paper
-from noir_lens.experiments.paper import washout
+from noir_lens.experiments.paper import baselines, washout
 from noir_lens.experiments.paper.ablations import VARIANTS
 from noir_lens.experiments.paper.runs import divide, summarise_runs
 
@@ -85,9 +85,18 @@ def test_unmasked_vectors_lie_along_the_difference_of_the_class_means(model, tas
     assert abs(float(cosine)) == pytest.approx(1, abs=1e-4)
 
 
-def test_repe_steers_only_the_middle_layer(task):
-    result = paper.compare_baselines(tiny.model(n_layer=4), task, folds=3, **SIZES)
-    assert {one.layer for one in result.steerings["repe"] if one.relative_norm} == {2}
+def test_each_baseline_tries_the_configurations_that_it_is_said_to(task, monkeypatch):
+    monkeypatch.setattr(baselines, "_best", lambda _, candidates: candidates)
+    recording = nl.record(tiny.model(n_layer=4), task[:8])
+    repe, grid, random = (
+        {(one.layer + 1, one.heads, one.sign, magnitude) for one, magnitude in fit(recording)}
+        for fit in baselines.BASELINES.values()
+    )
+    assert repe == {(2, (0, 1, 2, 3), sign, 5.0) for sign in (1, -1)}
+    assert repe < grid
+    assert len(grid) == 4 * 2 * 6
+    assert len(random) == 30
+    assert {len(heads) for _, heads, _, _ in random} == {1, 2, 4}
 
 
 def test_weight_ratios_are_the_rankings_that_discover_gives(model, task, ablations):
@@ -170,7 +179,7 @@ def test_reasoning_sets_aside_questions_that_would_lose_an_option(model, caplog)
     [
         (paper.ablate, {"variants": ["no-heads"]}, "no-mask"),
         (paper.measure_washout, {"sizes": [0.0]}, "above 0"),
-        (paper.measure_washout, {"rank": 0}, "above 0"),
+        (paper.measure_washout, {"rank": 0}, "rank"),
         (paper.compare_on_questions, {}, "lists the options"),
         (paper.compare_baselines, {"folds": 9}, "Too few examples"),
     ],

@@ -136,6 +136,7 @@ def test_a_steering_without_its_train_examples_is_audited_but_not_capped(model, 
         found.best(1.0)
 
 
+@pytest.mark.slow
 def test_hardening_reaches_the_fit(model, task):
     plain, hard = (audit(model, task, harden=h, scales=[], **SIZES) for h in (False, True))
     assert not np.allclose(*(one.evaluations["relay"][0].logits for one in (plain, hard)))

@@ -31,6 +31,7 @@ def run(model, tmp_path, monkeypatch):
     return invoke
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "options", "column", "expected"),
     [

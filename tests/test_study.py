@@ -13,8 +13,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
+from typer.testing import CliRunner
 
 import noir_lens as nl
+from noir_lens.cli import app
 from noir_lens.experiments.study import cells, run_study
 from noir_lens.experiments.study.plan import plan_cells
 
@@ -99,6 +101,7 @@ def test_a_rerun_in_another_place_runs_nothing_and_loads_no_model(original, fold
     pd.testing.assert_frame_equal(again.to_frame(), original[1].to_frame())
 
 
+@pytest.mark.slow
 def test_a_rerun_does_only_the_damaged_cell(original, folder):
     before = saved_cells(folder / "out")
     damaged, whole = sorted(before)
@@ -175,6 +178,14 @@ def test_the_shipped_studies_are_valid(file, tmp_path):
     for name in ("sms_spam", "sst2", "mcq"):
         tiny.task(8).to_frame().to_csv(tmp_path / f"{name}.csv", index=False)
     assert {"spam", "sentiment"} <= {cell.task.name for cell in plan_cells(file, tmp_path)}
+
+
+def test_the_command_reports_failures_and_still_writes_its_files(folder):
+    arguments = ["study", str(write(folder, STUDY + "folds = 50")), "--out", str(folder / "out")]
+    result = CliRunner().invoke(app, arguments)
+    assert "2 cell(s) failed" in str(result.exception)
+    assert "Too few examples" in (folder / "out/report.html").read_text("utf-8")
+    assert "gain" in pd.read_csv(folder / "out/table.csv")
 
 
 @pytest.mark.slow

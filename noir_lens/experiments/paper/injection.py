@@ -22,7 +22,7 @@ from noir_lens.messages import NoirLensError, log
 from noir_lens.model import network
 from noir_lens.relay import RelaySteering
 from noir_lens.steering import Steering
-from noir_lens.task import Task, checked_texts, digests, seeded
+from noir_lens.task import Task, check_task, checked_texts, digests, seeded
 
 SCALES = (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
 
@@ -93,6 +93,7 @@ def _divide_for(
     steering: Steering, task: Task, max_held_out: int, seed: int
 ) -> tuple[list[Task], Task]:
     """The steering's own train examples, if the task has them, and a sample of the others."""
+    check_task(task)
     task = fitted_to(task, steering).distinct()
     seen = np.isin(digests(task.texts), steering.origin.train_digests)
     if len(set(task[~seen].labels)) < 2:

@@ -5,7 +5,7 @@ from typing import Any
 
 from noir_lens.experiments.comparison import Comparison, compare
 from noir_lens.messages import NoirLensError, listing, notify
-from noir_lens.task import Task
+from noir_lens.task import Task, check_task
 
 TEMPLATE = "Question: {text}\nAnswer:"
 
@@ -23,6 +23,7 @@ def compare_on_questions(
 
     A question that would lose an option to `max_text_tokens` is set aside.
     """
+    check_task(task)
     task = task.replace(template=task.template or TEMPLATE)
     options = [re.compile(rf"(?<!\w){re.escape(label)}[.):]") for label in task.classes]
     shown = task.format.for_model(model).cut(model.tokenizer, task.texts)
@@ -37,5 +38,6 @@ def compare_on_questions(
         )
     if not all(whole):
         notify(f"Set aside {whole.count(False)} question(s) that are too long or lack an option.")
-    settings = {"train_size": train_size, "folds": folds, "max_held_out": max_held_out}
-    return compare(model, task[whole], seed=seed, **settings)  # type: ignore[arg-type]
+    return compare(
+        model, task[whole], train_size=train_size, folds=folds, max_held_out=max_held_out, seed=seed
+    )

@@ -9,7 +9,7 @@ from scipy.stats import t as student
 from noir_lens import stats
 from noir_lens.evaluation import Evaluation
 from noir_lens.experiments.comparison import held_out_sample
-from noir_lens.task import Task
+from noir_lens.task import Task, check_task
 
 RUN_COLUMNS = ["method", "fold", "unsteered", "accuracy", "p"]
 _SIGNIFICANT = 0.05
@@ -19,6 +19,7 @@ def divide(
     task: Task, train_size: int, folds: int, max_held_out: int, seed: int
 ) -> tuple[list[Task], Task]:
     """The train sets and the held-out sample that `compare` draws with the same settings."""
+    check_task(task)
     trains, rest = task.folds(train_size, folds, seed)
     return trains, held_out_sample(rest, max_held_out, seed)
 

@@ -22,7 +22,7 @@ from noir_lens.engine import Trace
 from noir_lens.evaluation import Evaluation, evaluate_each
 from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.scaling import scaled
-from noir_lens.messages import NoirLensError, log, notify
+from noir_lens.messages import NoirLensError, check_whole, log, notify
 from noir_lens.model import Network, network
 from noir_lens.model.steerable import on_output
 from noir_lens.plots import experiments as figures
@@ -84,8 +84,9 @@ def measure_washout(
     activations h. It is tried in full, and rescaled to each of `sizes`, as shares of the weight's
     Frobenius norm. Each costs a pass over the held-out examples. The weights are restored exactly.
     """
-    if rank < 1 or not all(0 < size < np.inf for size in sizes):
-        raise NoirLensError("An update needs a rank and a size above 0; try rank 4 and size 0.001.")
+    check_whole("rank", rank, 1)
+    if not all(0 < size < np.inf for size in sizes):
+        raise NoirLensError(f"The sizes {list(sizes)} are out of range; use shares above 0.")
     net = network(model)
     _output_weight(net, 0)  # an unsuitable model should not wait for a discovery
     trains, held_out = divide(task, train_size, folds, max_held_out, seed)
