@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m slow

@@ -163,8 +163,8 @@ def test_golden_section_finds_each_lines_peak(peaks):
         ({"mask": "head"}, "'heads', 'slices'"),
         ({"rounds": 6}, "1 to 5"),
         ({"round": 2}, "'rounds'"),
-        ({"layers": np.array([0, 3])}, "0 to 2"),
-        ({"head_counts": 0}, "whole number from 1"),
+        ({"layers": [0, 3]}, "0 to 2"),
+        ({"head_counts": [0]}, "whole number from 1"),
         ({"method": "relay", "rounds": 2}, "no option 'rounds'"),
     ],
 )

@@ -103,7 +103,7 @@ def test_under_another_prompt_format_the_score_is_still_the_models_and_a_notice_
 ):
     model, _, held_out, steering = fitted
     task = held_out[:6].replace(
-        template="the film {text}\nthe plot was very\nAnswer:", prepend_bos=True
+        template="the film {text}\nthe plot was very\nAnswer:", prepend_bos=False
     )
     with steering.apply(model):
         expected = tiny.label_logits(model, task)

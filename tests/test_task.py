@@ -3,6 +3,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import noir_lens as nl
+from noir_lens.task import check_task
 
 rows = st.lists(
     st.tuples(st.integers(0, 60), st.sampled_from(["{}", " {} ", "{}"]), st.booleans()), min_size=30
@@ -68,10 +69,10 @@ def test_a_subset_keeps_the_classes_and_the_template(picked, numbers):
         (lambda: numbered(dict.fromkeys(map(str, range(51)), 1)), "limit of 50"),
         (lambda: numbered({"x": 90, "y": 20}).split(50), "'y' has 20.*train on at most 38"),
         (lambda: numbered({"x": 9, "y": 9}).split(4, seed=-1), "seed"),
-        (lambda: numbered({"x": 9, "y": 9}).split(0.8), "whole number"),
+        (lambda: numbered({"x": 9, "y": 9}).split(1), "whole number from 2"),
         (lambda: numbered({"x": 9, "y": 9, "z": 1})[:18].split(6), "no examples of 'z'"),
         (lambda: nl.Task(numbered({"x": 1, "y": 1}).to_frame(), ["x", "y"]), "one column"),
-        (lambda: nl.discover(None, numbered({"x": 9, "y": 9}).split(4)), "unpack it"),
+        (lambda: check_task(numbered({"x": 9, "y": 9}).split(4)), "unpack it"),
     ],
 )
 def test_bad_input_is_refused_in_one_line(attempt, words):
