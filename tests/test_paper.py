@@ -86,12 +86,15 @@ def test_unmasked_vectors_lie_along_the_difference_of_the_class_means(model, tas
 
 
 def test_each_baseline_tries_the_configurations_that_it_is_said_to(task, monkeypatch):
-    monkeypatch.setattr(baselines, "_best", lambda _, candidates: candidates)
-    recording = nl.record(tiny.model(n_layer=4), task[:8])
-    repe, grid, random = (
-        {(one.layer + 1, one.heads, one.sign, magnitude) for one, magnitude in fit(recording)}
-        for fit in baselines.BASELINES.values()
-    )
+    tried, best = [], baselines._best
+
+    def spy(recording, candidates):
+        tried.append({(one.layer + 1, one.heads, one.sign, size) for one, size in candidates})
+        return best(recording, candidates)
+
+    monkeypatch.setattr(baselines, "_best", spy)
+    paper.compare_baselines(tiny.model(n_layer=4), task, **SIZES)
+    repe, grid, random = tried
     assert repe == {(2, (0, 1, 2, 3), sign, 5.0) for sign in (1, -1)}
     assert repe < grid
     assert len(grid) == 4 * 2 * 6
