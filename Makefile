@@ -4,6 +4,7 @@ VENV ?= .venv
 EXTRAS ?= hooked
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 comma = ,
 
 .PHONY: demo test test-slow lint figures
@@ -12,10 +13,10 @@ demo: $(VENV)/.installed
 	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --dist loadfile
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

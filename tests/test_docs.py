@@ -2,7 +2,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 from typer.main import get_command
 
 import noir_lens as nl
@@ -23,10 +22,8 @@ def each_page(having=None):
 
 @pytest.mark.slow
 @each_page("python")
-def test_the_snippets_of_a_page_run_from_top_to_bottom(page, tmp_path, monkeypatch, request):
+def test_the_snippets_of_a_page_run_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    request.addfinalizer(lambda: torch.set_num_threads(1))
-    torch.set_num_threads(2)
     names = {"__name__": "__main__"}
     for snippet in blocks(page, "python"):
         exec(compile(snippet, page.name, "exec"), names)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from noir_lens.messages import NoirLensError
-from noir_lens.readers import load_task
+from noir_lens.readers import load_task, load_texts
 
 TEXTS = ("win a prize now", "see you at noon", "cheap pills here", "lunch is ready")
 LABELS = ("spam", "ham", "spam", "ham")
@@ -179,3 +179,19 @@ def test_reading_a_task_imports_no_heavy_library():
 def test_a_label_is_spelled_as_the_template_asks_for_it():
     table = pd.DataFrame({"text": ["one", "two", "three"], "label": ["YES", "no", "yes"]})
     assert load_task(table, template="{text} Answer Yes or No:").labels == ("Yes", "No", "Yes")
+    assert load_task(table, template="No preamble. {text} Answer:").labels == ("yes", "no", "yes")
+
+
+@pytest.mark.parametrize("odd", ["It cost 1,000 dollars", "Bad; avoid"])
+@pytest.mark.parametrize("usual", ["Film {} was slow, but fine", "Film {} was slow"])
+def test_one_line_with_a_separator_in_it_does_not_make_a_table_of_texts(tmp_path, usual, odd):
+    texts = [usual.format(number) for number in range(30)]
+    texts[20] = odd
+    (path := tmp_path / "texts.csv").write_text("\n".join(texts))
+    assert load_texts(path) == texts
+
+
+def test_a_numbered_first_row_is_no_header(tmp_path):
+    texts = [f"the film number {number} was fine" for number in range(30)]
+    (path := tmp_path / "texts.tsv").write_text("".join(map("{}\t{}\n".format, range(30), texts)))
+    assert load_texts(path, text=1) == texts

@@ -42,7 +42,7 @@ def load_model(
     with _quietly():
         if load_in_4bit:
             import_extra("bitsandbytes", "4bit")
-        source, revision = _locate(name, revision)
+        source, revision = locate(name, revision)
         checkpoint = Checkpoint.find(source, revision=revision, trust_remote_code=trust_remote_code)
         own = torch.float32 if place == "cpu" else checkpoint.config.dtype or torch.float32
         precision = _DTYPES[dtype] if dtype else own
@@ -74,14 +74,15 @@ def _checked_device(device: str | torch.device | None) -> str:
         ) from error
 
 
-def _locate(name: StrPath, revision: str | None) -> tuple[str, str | None]:
+def locate(name: StrPath, revision: str | None) -> tuple[str, str | None]:
     """A folder's absolute path, or a model's full name on the hub; and the revision."""
     from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
 
     if not str(name).strip():
         raise NoirLensError("The model's name is empty; give a hub name or a folder, such as gpt2.")
     path = Path(name).expanduser()
-    if path.is_dir() or path.is_absolute() or str(name).startswith("."):
+    # A folder of results that happens to be called gpt2 must not hide the model.
+    if (path / "config.json").is_file() or path.is_absolute() or str(name).startswith("."):
         if revision:
             raise NoirLensError(f"The folder {name} has no revisions; leave the revision out.")
         return str(path.resolve()), None

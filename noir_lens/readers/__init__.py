@@ -1,11 +1,12 @@
 """Users' data, in the form that they have it: a source becomes a table, and a table a `Task`."""
 
 from collections.abc import Mapping
+from inspect import signature
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from noir_lens.messages import NoirLensError, notify
+from noir_lens.messages import NoirLensError, check_choice, notify
 from noir_lens.readers.cells import column_texts
 from noir_lens.readers.columns import choose_text, choose_text_and_label
 from noir_lens.readers.labels import label_words
@@ -39,7 +40,9 @@ def load_task(
         # The template names the labels, so it does not fit once they are renamed.
         options["template"] = BUILT_IN_TEMPLATES[source]
     options |= {name: value for name, value in task_options.items() if value is not None}
-    classes = tuple(options.pop("classes", ()))
+    for option in options:
+        check_choice("option", option, list(signature(Task).parameters)[2:])
+    classes = tuple(map(str, options.pop("classes", ())))
 
     table = read_table(_located(source))
     texts, labels = map(column_texts, choose_text_and_label(table, text, label))

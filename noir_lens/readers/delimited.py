@@ -27,8 +27,8 @@ def is_plain_lines(text: str, path: Path) -> bool:
     lines = _first_lines(text)
     if path.suffix.lower() in (".csv", ".tsv"):
         # Whatever the suffix claims, commas with a space after each are those of prose.
-        start = "\n".join(lines)
-        if ", " not in start or re.search(r'^"|,[^ ]|, "|[;\t|]', start, re.MULTILINE):
+        tabular = sum(bool(re.search(r',[^ ]|, "|,$|[;\t|]', line)) for line in lines)
+        if 2 * tabular > len(lines) or any(line.startswith('"') for line in lines):
             return False
     return not _names_columns(lines[0]) and 2 * sum("\t" in line for line in lines) <= len(lines)
 

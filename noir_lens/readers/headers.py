@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from noir_lens import limits
-from noir_lens.messages import NoirLensError, notify
-from noir_lens.readers.cells import cell_key, cell_text
+from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.readers.cells import cell_key, cell_text, is_number
 from noir_lens.readers.columns import USUAL_NAMES
 
 _MOST_TITLE_ROWS = 20
@@ -71,7 +71,11 @@ def _find_start(rows: list[Keys]) -> tuple[int, bool]:
         if short:
             return short[-1], True
     first = candidates[0]
-    return first, bool(above_data) and _most_words(rows[first]) <= _WORDS_IN_A_SURVEY_QUESTION
+    like_names = _most_words(rows[first]) <= _WORDS_IN_A_SURVEY_QUESTION
+    has_header = bool(above_data) and like_names and not any(map(is_number, rows[first]))
+    if has_header:
+        notify(f"Taking the first row ({listing(rows[first], 3)}) as the header.")
+    return first, has_header
 
 
 def _is_surely_header(row: Keys, labels: set[tuple[int, str]]) -> bool:

@@ -22,8 +22,8 @@ def label_words(
 ) -> list[str]:
     """One word per label, empty if it is missing.
 
-    `classes` decides a word's spelling, then `label_map`, then the template if it names the
-    word; any other is put in lower case.
+    `classes` decides a word's spelling, then `label_map`, then the template if it names all
+    the words; any other is put in lower case.
     """
     renamed = _by_key(label_map)
     given = {cell_key(word): word for word in (*renamed.values(), *classes)}
@@ -34,8 +34,11 @@ def label_words(
 
     word_of_key: dict[str, str] = {}
     for spelling, key in keys.items():  # Sorted, so that the order of rows has no say.
-        word = renamed[key] if key in renamed else _as_in(template, _plain(spelling))
+        word = renamed[key] if key in renamed else _plain(spelling)
         word_of_key.setdefault(key, given.get(cell_key(word), word))
+    word_of_key |= _as_in(
+        template, {k: w for k, w in word_of_key.items() if w not in given.values()}
+    )
     words = [word_of_key[keys[label]] if label in keys else "" for label in labels]
 
     if unused := sorted(renamed.keys() - word_of_key.keys()):
@@ -92,10 +95,14 @@ def _plain(spelling: str) -> str:
     return word if len(word) == 1 else word.lower()
 
 
-def _as_in(template: str, word: str) -> str:
-    """The word as a template such as "Answer Yes or No:" asks for it."""
-    found = re.findall(rf"\b{re.escape(word)}\b", template, re.IGNORECASE) if len(word) > 1 else []
-    return found[0] if found and word not in found else word
+def _as_in(template: str, words: dict[str, str]) -> dict[str, str]:
+    """The words as a template such as "Answer Yes or No:" asks for them, if it names them all."""
+    found = {
+        key: re.findall(rf"\b{re.escape(word)}\b", template, re.IGNORECASE)
+        for key, word in words.items()
+    }
+    as_typed = any(words[key] in spellings for key, spellings in found.items())
+    return {} if as_typed or not all(found.values()) else {k: v[-1] for k, v in found.items()}
 
 
 def _point_out_strays(words: Sequence[str]) -> None:

@@ -47,6 +47,7 @@ def audit(
     unsteered model, and the relay only takes off the model's bias between the labels. `sentences`
     replace the built-in ones, and each holds `{label}`.
     """
+    scales = np.atleast_1d(scales).tolist()
     if not all(0 <= scale < np.inf for scale in scales):
         raise NoirLensError(f"The scales {list(scales)} are out of range; use 0 or more.")
     scales = sorted({1.0, *map(float, scales)})

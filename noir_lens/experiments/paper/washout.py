@@ -85,6 +85,7 @@ def measure_washout(
     Frobenius norm. Each costs a pass over the held-out examples. The weights are restored exactly.
     """
     check_whole("rank", rank, 1)
+    sizes = np.atleast_1d(sizes).tolist()
     if not all(0 < size < np.inf for size in sizes):
         raise NoirLensError(f"The sizes {list(sizes)} are out of range; use shares above 0.")
     net = network(model)
@@ -160,6 +161,11 @@ def _one_fold(
 
 def _output_weight(net: Network, block: int) -> Float[Tensor, "d_mlp d_model"]:
     """A view of the weight, so that writing to it changes the model."""
+    if net.norm_after_attention(block) is not None:  # such blocks normalise the MLP's output too
+        raise NoirLensError(
+            f"{net.name} has a norm between its MLPs and the stream, so no update can be made to "
+            "write the vector; use a model that normalises only before each sublayer."
+        )
     weight = None
     if all(w.dtype == torch.float32 for w in net.model.parameters()):
         weight = getattr(getattr(net.blocks[block], "mlp", None), "W_out", None)

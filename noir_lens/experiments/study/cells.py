@@ -16,7 +16,7 @@ from noir_lens.experiments import paper
 from noir_lens.experiments.comparison import compare
 from noir_lens.experiments.study.table import Place
 from noir_lens.messages import log
-from noir_lens.model.loading import load_model
+from noir_lens.model.loading import load_model, locate
 from noir_lens.result import Result
 from noir_lens.task import Task
 
@@ -43,7 +43,8 @@ class ModelSource:
 
     def contents(self) -> str | None:
         """What the name stands for now: a hash of a folder's files, or a commit on the hub."""
-        if (folder := Path(self.name)).is_dir():
+        source, revision = locate(self.name, self.revision)
+        if (folder := Path(source)).is_absolute() and folder.is_dir():
             digest = hashlib.sha256()
             for path in sorted(filter(Path.is_file, folder.iterdir())):
                 with path.open("rb") as file:
@@ -52,8 +53,8 @@ class ModelSource:
         from huggingface_hub import hf_hub_download
 
         try:
-            config = hf_hub_download(self.name, "config.json", revision=self.revision)
-        except (OSError, ValueError):  # a TransformerLens alias, or a name that loading will refuse
+            config = hf_hub_download(source, "config.json", revision=revision)
+        except (OSError, ValueError):  # a name that loading will refuse
             return None
         return Path(config).parent.name
 

@@ -117,7 +117,9 @@ def _cells(grid: _Grid, tasks: dict[str, Task], folder: Path) -> list[Cell]:
         grid.models, grid.tasks, grid.experiments, grid.seeds
     ):
         local = folder / Path(model).expanduser()
-        source = ModelSource(str(local.resolve()) if local.is_dir() else model, **loading)
+        source = ModelSource(
+            str(local.resolve()) if (local / "config.json").is_file() else model, **loading
+        )
         place = Place(model, task, f"{experiment} ({grid.name})" if grid.name else experiment, seed)
         cells.append(Cell(place, source, tasks[task], experiment, sizes | grid.options))
     return cells
