@@ -41,7 +41,6 @@ def comparison(model, task):
     pairs = zip(relays, scores, strict=True)
     confidence = [softmax(e.logits / s.temperature, 1).max(1).mean() for s, e in pairs]
     return result.to_frame().assign(
-        recommended=result.recommended,
         confidence=np.mean(confidence),
         same_under_apply=same_under_apply(model, split(task)[1], relays[0], scores[0]),
     )
@@ -118,7 +117,6 @@ def show_comparison(model, rows):
         ("relay, KL on unrelated text", "relay", "unrelated_kl", "{:.2f}"),
         ("Deep Noir, relative norm", "deep-noir", "relative_norm", "{:.2f}"),
         ("Deep Noir, KL on other tokens", "deep-noir", "kl", "{:.2f}"),
-        ("recommended", "relay", "recommended", "{}"),
     ]:
         table.loc[label] = [*by_task(rows, column).loc[method].map(form.format), ""]
     show(model, table)

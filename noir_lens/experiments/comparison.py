@@ -40,7 +40,14 @@ class Comparison(Result):
         firsts = [found for found, *_ in self.discoveries.values()]
         to_beat = max(firsts[0].unsteered_train_accuracy, 1 / len(firsts[0].steering.classes))
         better = [found for found in firsts if found.helps and found.train_accuracy > to_beat]
-        return max(better, key=lambda found: found.train_accuracy).method if better else "unsteered"
+
+        def worth(found: Discovery) -> float:
+            # Deep Noir's figure is only partly cross-validated: it must lead by a standard error.
+            return (
+                found.train_accuracy - (found.method == "deep-noir") * 0.5 / found.n_searched**0.5
+            )
+
+        return max(better, key=worth).method if better else "unsteered"
 
     @property
     def targets(self) -> np.ndarray:
