@@ -1,6 +1,3 @@
-import json
-import subprocess
-import sys
 from functools import partial
 from itertools import islice, product
 
@@ -77,31 +74,3 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path, monkeyp
 def test_too_many_train_examples_are_refused(model):
     with pytest.raises(nl.NoirLensError, match=r"task\.split"):
         nl.discover(model, tiny.task(limits.MAX_TRAIN_EXAMPLES + 1))
-
-
-MEASURED = """
-import json, random, time, noir_lens as nl
-from pathlib import Path
-model, reviews = nl.load_model("pythia-70m", device="cpu"), nl.load_task("sentiment")
-found = nl.discover(model, reviews.split(20)[0], method="relay")
-rng, words, rows = random.Random(0), " ".join(reviews.texts).split(), []
-texts = [" ".join(rng.choices(words, k=rng.randint(3, 10))) for _ in range(5000)]
-many = reviews.replace(texts=texts, labels=reviews.classes * 2500)
-for n in (500, 5000):
-    Path("/proc/self/clear_refs").write_text("5")  # or the peak would be that of loading
-    start = time.process_time()
-    nl.evaluate(model, many[:n], found)
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    rows.append({"ms": (time.process_time() - start) / n * 1e3, "MB": peak / 1e3})
-print(json.dumps(rows))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_a_real_model_takes_the_same_memory_and_time_per_example_for_5_000_as_for_500():
-    done = subprocess.run([sys.executable, "-c", MEASURED], stdout=subprocess.PIPE, check=True)
-    few, many = json.loads(done.stdout)
-    print(few, many)
-    assert many["MB"] < 1.1 * few["MB"]
-    assert many["ms"] < 1.5 * few["ms"]

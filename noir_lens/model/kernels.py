@@ -15,6 +15,11 @@ from noir_lens.model.steerable import shadowed
 _SPELLED_OUT_GELUS = ("gelu_new", "NewGELUActivation")
 _SMALLEST_WEIGHT = 2**16  # below this, choosing a kernel takes longer than running any
 
+# oneDNN keeps a kernel for each of the last 1,024 shapes, and every packed batch has a new one, so
+# memory would creep up with the number of examples. These are read at its first use.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "32")
+
 
 def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
     """Send float32 matrix products on an x86 CPU to oneDNN, while no gradient is needed.
