@@ -26,8 +26,9 @@ GROUPS = {
         "calls": features.calls,
         "commands": features.commands,
         "variations": features.variations,
+        "many": features.many,
     },
-    "peers": {"contest": contest.contest},
+    "peers": {"contest": contest.compete},
 }
 
 

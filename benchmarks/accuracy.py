@@ -14,9 +14,10 @@ from scipy.special import softmax
 
 import noir_lens as nl
 from benchmarks import public_data
+from benchmarks.tables import print_row
 from noir_lens.evaluation import evaluate_each
 from noir_lens.experiments.comparison import ROWS
-from noir_lens.injections import inject, wordings
+from noir_lens.injections import built_in_sentences, inject
 from noir_lens.storage import write_atomically
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,7 +74,7 @@ def hardening(model, task):
     columns = {"method": ["relay", "hardened relay"]}
     for name, texts in (
         ("clean", clean),
-        ("injected", inject(model, clean, wrong, wordings("audit"))),
+        ("injected", inject(model, clean, wrong, built_in_sentences("audit"))),
     ):
         scores = evaluate_each(model, texts, relays, side_effects=False)
         columns[name] = np.reshape([score.balanced_accuracy for score in scores], (2, -1)).mean(1)
@@ -93,9 +94,9 @@ def measured(experiment, model, names, data, out):
 
 
 def show(title, table):
-    print(f"\n### {title}\n\n| | {' | '.join(table.columns)} |\n|---{'|--:' * table.shape[1]}|")
-    for name, row in table.iterrows():
-        print(f"| {name} | {' | '.join(map(str, row))} |", flush=True)
+    print(f"\n### {title}\n")
+    for row in (["", *table.columns], ["---", *["--:"] * table.shape[1]], *table.itertuples()):
+        print_row(row)
 
 
 def by_task(rows, column):

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import noir_lens as nl
 from benchmarks import baselines, public_data
 from benchmarks.measures import Job
-from noir_lens.model import network
-from noir_lens.model.signature import notes_on
+from noir_lens.model import as_network
+from noir_lens.model.notes import notes_on
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Case:
 
     def forget_checks(self) -> None:
         """Make the next call check the replay and sign the weights, as a model's first does."""
-        notes_on(network(self.model)).clear()
+        notes_on(as_network(self.model)).clear()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Every feature's time and memory: in Python, as a command, and on other inputs."""
 
+import random
 import subprocess
 import sys
 import time
@@ -13,8 +14,8 @@ from benchmarks import public_data
 from benchmarks.cases import Case
 from benchmarks.measures import Job, best_seconds, seconds, seconds_and_growth, watching_memory
 from benchmarks.tables import Tables, check_exit
-from noir_lens.readers import write_table
 from noir_lens.report import write_report
+from noir_lens.tables import write_table
 
 MODEL_VARIATIONS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 _SHOTS = 4
@@ -59,6 +60,21 @@ def variations(cases: Sequence[Case], tables: Tables) -> None:
             tables.add(change, length, unit, *(t / unit for t in times.values()), memory.growth)
 
 
+def many(cases: Sequence[Case], tables: Tables) -> None:
+    """Scoring should take the same time for each example, and the same memory, at any size."""
+    case = cases[0]
+    columns = ("examples", "ms an example", "extra GB")
+    tables.start(f"Scoring many short texts with the relay, on {case.name}", *columns)
+    with tables.attempt(case.name):
+        found, rng = case.fits()["relay"](), random.Random(0)
+        words = " ".join(case.train.texts).split()
+        for n in (10 * case.train_size, 100 * case.train_size):
+            texts = [" ".join(rng.choices(words, k=rng.randint(3, 10))) for _ in range(n)]
+            task = case.train.replace(texts=texts, labels=rng.choices(case.train.classes, k=n))
+            taken, growth = seconds_and_growth(partial(nl.evaluate, case.model, task, found))
+            tables.add(n, 1000 * taken / n, growth)
+
+
 def _calls(case: Case, folder: Path) -> Iterator[tuple[str, Job]]:
     """What a call needs is made just before it is given out, so that no row pays for another's."""
     model, train, new = case.model, case.train, case.new_examples
@@ -68,10 +84,18 @@ def _calls(case: Case, folder: Path) -> Iterator[tuple[str, Job]]:
     comparison, curve = nl.compare(model, train, new), nl.chronometry(model, train)
     relay = comparison.discoveries["relay"][0].steering
     yield "evaluate", partial(nl.evaluate, model, new, relay)
+    yield "chronometry, under the relay", partial(nl.chronometry, model, new, relay)
     yield "predict", partial(nl.predict, model, new.texts, relay)
     yield "the report", partial(write_report, folder / "report.html", comparison, curve)
     yield "audit, of the relay", partial(nl.audit, model, new, relay)
     yield "fingerprint, one seed and template", case.fingerprint()
+    explorer = comparison.discoveries["deep-noir"][0].explore(model, train)
+    explorer.sliders["layer"].value = explorer.sliders["layer"].options[0]
+    magnitude = explorer.sliders["magnitude"]
+    yield (
+        "a slider's move, at layer 0",
+        lambda: setattr(magnitude, "value", magnitude.value / 2 - 1),
+    )
 
 
 def _commands(case: Case, folder: Path) -> dict[str, list]:
@@ -111,6 +135,7 @@ def _variations(start: Case) -> dict[str, Case]:
     return {
         f"{fewer} train examples": start.but(train_size=fewer),
         "a few-shot template": start.but(task_options={"template": _few_shot_template(start)}),
+        "news in four classes (ag_news)": start.but(data="ag_news"),
         "multiple-choice questions (mcq)": start.but(data="mcq"),
         "whole emails, up to the model's context": start.but(data="email_spam", task_options=whole),
         **{Path(name).name: start.but(model_name=name) for name in MODEL_VARIATIONS},

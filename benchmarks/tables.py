@@ -34,14 +34,14 @@ class Tables:
         self._title, self._columns = title, columns
         self.rows[title] = []
         print(f"\n## {title}\n")
-        _print_row(columns)
-        _print_row(["---"] * len(columns))
+        print_row(columns)
+        print_row(["---"] * len(columns))
 
     def add(self, *cells: object) -> None:
         """A row of the current table. Cells that are left off, or None, stay empty."""
         cells = (*cells, *[None] * (len(self._columns) - len(cells)))
         self.rows[self._title].append(dict(zip(self._columns, cells, strict=True)))
-        _print_row(cells)
+        print_row(cells)
         if self.json_file:
             saved = {"machine": self.machine, "tables": self.rows, "failures": self.failures}
             write_atomically(self.json_file, json.dumps(saved, indent=1).encode())
@@ -72,7 +72,7 @@ def at_least(value: float, target: float) -> str:
     return f"at least {target:g}: {'met' if value >= target else 'missed'}"
 
 
-def _print_row(cells) -> None:
+def print_row(cells) -> None:
     print("|", " | ".join(map(_shown, cells)), "|", flush=True)
 
 
@@ -88,7 +88,7 @@ def _machine() -> str:
         processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
     return (
-        f"{processor}, {torch.get_num_threads()} thread(s) on {psutil.cpu_count()} core(s), "
+        f"{processor}, threads: {torch.get_num_threads()}, cores: {psutil.cpu_count()}, "
         f"{psutil.virtual_memory().total / 1e9:.0f} GB, float32. "
         f"Python {platform.python_version()}, {libraries}."
     )

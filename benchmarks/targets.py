@@ -98,9 +98,10 @@ def scaling(cases: Sequence[Case], tables: Tables) -> None:
 
 def _growing(case: Case, new: nl.Task) -> dict[str, Job]:
     """Every feature that takes train examples. `new` is what `compare` scores."""
-    compare = partial(nl.compare, case.model, case.train, new)
+    sizes = {"train_size": case.train_size, "max_held_out": len(new)}
     return case.fits() | {
-        "compare": compare,
+        "compare": partial(nl.compare, case.model, case.train, new),
+        "audit, of both methods": partial(nl.audit, case.model, case.task, **sizes),
         "fingerprint, one seed and template": case.fingerprint(),
     }
 

@@ -29,7 +29,7 @@ def load(folder: Path, name: str) -> nl.Task:
     return nl.load_task(folder / f"{name}.csv", **options).distinct()
 
 
-def measure(name: str, tasks: dict[str, nl.Task]) -> Path:
+def remake(name: str, tasks: dict[str, nl.Task]) -> Path:
     if name == CURVE_MODEL:
         model = nl.load_model(name, dtype="bfloat16")
         curve = nl.chronometry(model, tasks["sst2"].balanced(200))
@@ -46,4 +46,4 @@ if __name__ == "__main__":
     given = parser.parse_args()
     tasks = {name: load(given.folder, name) for name in TEMPLATES}
     for name in given.models:
-        print(f"Wrote {measure(name, tasks)}")
+        print(f"Wrote {remake(name, tasks)}")

@@ -1,19 +1,24 @@
 """From a model and a few labelled examples to a steering."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from noir_lens.deep_noir import Settings, deep_noir
+from noir_lens.deep_noir import Settings, find_vector
 from noir_lens.engine import Keep
 from noir_lens.findings import Discovery
 from noir_lens.injections import with_injected_copies
 from noir_lens.messages import NoirLensError, check_choice, listing
-from noir_lens.model import network
-from noir_lens.recording import Recording, record_keeping
-from noir_lens.relay import relay
-from noir_lens.task import Task, check_task
+from noir_lens.model import as_network
+from noir_lens.recording import Recording, check_trainable, record_keeping
+from noir_lens.relay import fit_relay
+from noir_lens.task import Task
 
-METHODS = ("deep-noir", "relay")
+_FITS: dict[str, Callable[[Recording, Settings], Discovery]] = {
+    "deep-noir": find_vector,
+    "relay": lambda recording, _: fit_relay(recording),
+}
+METHODS = tuple(_FITS)
 
 
 def discover(
@@ -52,10 +57,10 @@ def discover_each(
     **options: Any,
 ) -> tuple[list[Discovery], Recording]:
     """Several methods' discoveries, and the one recording that they share."""
-    check_task(train)
+    check_trainable(train)
     for option in options:
         check_choice("option", option, [field.name for field in fields(Settings)])
-    settings, net = Settings(**options), network(model)
+    settings, net = Settings(**options), as_network(model)
     everywhere = settings.positions == "all"
     if recording is not None:
         recording.check_fits(model, train)
@@ -68,7 +73,5 @@ def discover_each(
         task, groups = with_injected_copies(model, train, seed) if harden else (train, train.groups)
         recording = replace(record_keeping(net, task, keep, seed), train=train, groups=groups)
     with net.evaluating():
-        found = [
-            relay(recording) if m == "relay" else deep_noir(recording, settings) for m in methods
-        ]
+        found = [_FITS[method](recording, settings) for method in methods]
     return [replace(one, hardened=harden) for one in found], recording

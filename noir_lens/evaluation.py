@@ -1,7 +1,7 @@
 """Scoring a model's own answers, steered or not, and labelling new texts with them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ from scipy.special import softmax
 from noir_lens import plots, stats
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError, listing, notify
-from noir_lens.model import network
-from noir_lens.prompts import PromptFormat
+from noir_lens.model import as_network
 from noir_lens.result import Result
 from noir_lens.scoring import Observer, measure_answers, unrelated_kl
-from noir_lens.steering import Steering, applied_to
-from noir_lens.task import Task, check_task, checked_texts, digests, prompts_for
+from noir_lens.steering import Steering, applied_to, steering_of
+from noir_lens.task import Task, check_task, checked_texts, prompts_for
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -140,18 +139,18 @@ def evaluate_each(
     Without `side_effects`, the measures that need the whole vocabulary are skipped.
     """
     check_task(task)
-    net, given = network(model), [steering for steering in steerings if steering]
+    net, given = as_network(model), [steering for steering in steerings if steering]
     for steering in given:
         steering.check_fits(net, strict)
-        task = fitted_to(task, steering)
-    prompts, texts = task.prompts(model), digests(task.texts)
+        task = steering.formatted(task)
+    prompts = task.prompts(model)
     answers = measure_answers(
         net, prompts, steerings, prompts.label_ids if side_effects else None, observer
     )
     unrelated = np.zeros(len(steerings)) if side_effects else np.full(len(steerings), np.nan)
     if side_effects and given:
         unrelated = unrelated_kl(net, prompts, steerings)
-    seen = [_count_seen(texts, [steering, *applied_to(model)]) for steering in steerings]
+    seen = [_count_seen(task, [steering, *applied_to(model)]) for steering in steerings]
     if any(seen):
         notify(f"{max(seen)} of these {len(task)} texts were train examples: this is not held-out.")
     logits = answers.pop("logits")
@@ -182,7 +181,7 @@ def predict(
 
     The probabilities take all classes to be equally common, unless `class_shares` says otherwise.
     """
-    net, steering = network(model), steering_of(steering)
+    net, steering = as_network(model), steering_of(steering)
     steering.check_fits(net, strict)
     classes = steering.classes
     shares = dict.fromkeys(classes, 1.0) if class_shares is None else dict(class_shares)
@@ -197,30 +196,6 @@ def predict(
     return pd.DataFrame({"text": texts, "label": labels, **columns})
 
 
-def steering_of(found: Any) -> Steering:
-    steering = getattr(found, "steering", found)
-    if not isinstance(steering, Steering):
-        raise NoirLensError(
-            f"Expected a steering, not this {type(found).__name__}; give one that discover found."
-        )
-    return steering
-
-
-def fitted_to(task: Task, steering: Steering) -> Task:
-    """The task, in the steering's prompt format wherever it has left a choice open."""
-    fitted = steering.origin.format
-    if not set(task.classes) <= set(fitted.classes):
-        raise NoirLensError(
-            f"The steering answers {listing(fitted.classes)}, but the data has "
-            f"{listing(task.classes)}; rename the labels with a label map."
-        )
-    own, defaults = task.format.options(), PromptFormat(task.classes).options()
-    chosen = {name: value for name, value in own.items() if value != defaults[name]}
-    if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
-        notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
-    return task.in_format(replace(fitted, **chosen))
-
-
-def _count_seen(texts: np.ndarray, steerings: Sequence[Steering | None]) -> int:
-    seen = [np.isin(texts, steering.origin.train_digests) for steering in steerings if steering]
+def _count_seen(task: Task, steerings: Sequence[Steering | None]) -> int:
+    seen = [steering.origin.seen(task) for steering in steerings if steering]
     return int(np.any(seen, axis=0).sum())

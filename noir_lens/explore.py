@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from noir_lens import plots, stats
-from noir_lens.deep_noir import DeepNoirDiscovery
+from noir_lens.deep_noir import DeepNoirDiscovery, Settings
 from noir_lens.deep_noir.directions import Direction, masked_directions
 from noir_lens.deep_noir.magnitudes import HIGHEST, UNIT
 from noir_lens.engine import Edit
-from noir_lens.evaluation import fitted_to
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError, import_extra
-from noir_lens.model import network
-from noir_lens.recording import Recording, record_keeping
+from noir_lens.model import as_network
+from noir_lens.recording import SAMPLE_SIZE, Recording, check_trainable, record_keeping
 from noir_lens.relay import RelayDiscovery
 from noir_lens.result import NOT_MATH, html_table
-from noir_lens.task import Task, digests
+from noir_lens.sampling import round_robin, seeded
+from noir_lens.task import Task, check_task, digests
 
-_HEAD_COUNTS = (1, 2, 4)
 _TEXT_SHOWN = 90
 
 Logits = Float[np.ndarray, "example label"]
@@ -44,21 +43,24 @@ class Explorer:
     def __init__(self, found: Discovery, model: Any, task: Task) -> None:
         widgets = import_extra("ipywidgets", "notebook")
         import_extra("anywidget", "notebook")  # plotly's FigureWidget is built on it
-        net, steering = network(model), found.steering
+        check_task(task)
+        net, steering = as_network(model), found.steering
         steering.check_fits(net)
-        task, keep = fitted_to(task, steering), replace(steering.keep, heads=True, replay_from=0)
-        self._recording = recording = record_keeping(net, task, keep, steering.origin.seed)
-        self._examples = task[recording.sample_rows]
-        self._unsteered = recording.label_logits(recording.sample.resid[:, -1])
-        self._scope = _scope(recording, steering.origin.train_digests)
+        origin, keep = steering.origin, replace(steering.keep, heads=True, replay_from=0)
+        self._rows = round_robin(task.targets, SAMPLE_SIZE, seeded(origin.seed))
+        self._examples = steering.formatted(task[self._rows])
+        check_trainable(self._examples)
+        self._recording = recording = record_keeping(net, self._examples, keep, origin.seed)
+        self._scope = _scope(origin.seen(self._examples), len(task))
         if isinstance(found, DeepNoirDiscovery):
-            self._controls = _deep_noir_controls(widgets, found, recording)
+            on_train = set(digests(task.texts)) == set(origin.train_digests)
+            self._controls = _deep_noir_controls(widgets, found, recording, on_train)
         else:
             assert isinstance(found, RelayDiscovery)
             self._controls = _relay_controls(widgets, found, recording)
 
         self.sliders = self._controls.sliders
-        self.figure = plots.margins(self._margins(self._unsteered), self._examples.labels)
+        self.figure = plots.margins(self._margins(self._recording.unsteered), self._examples.labels)
         self.status, self.table = widgets.HTML(), widgets.HTML(layout={"max_height": "20em"})
         parts = [widgets.HBox(list(self.sliders.values())), self.status, self.figure, self.table]
         self.widget = widgets.VBox(parts)
@@ -70,11 +72,11 @@ class Explorer:
     def changes(self) -> pd.DataFrame:
         """A row for each example that the sliders' steering has fixed or broken."""
         examples, classes = self._examples, np.array(self._examples.classes)
-        before, after = (classes[x.argmax(-1)] for x in (self._unsteered, self.logits))
+        before, after = (classes[x.argmax(-1)] for x in (self._recording.unsteered, self.logits))
         was_right, is_right = before == examples.labels, after == examples.labels
         columns = {"change": np.where(is_right, "fixed", "broken"), "label": examples.labels}
         columns |= {"unsteered": before, "steered": after, "text": examples.texts}
-        table = pd.DataFrame(columns, index=self._recording.sample_rows)
+        table = pd.DataFrame(columns, index=self._rows)
         return table[was_right != is_right].sort_values("change", kind="stable")
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -86,7 +88,7 @@ class Explorer:
     def _redraw(self, _change: Any = None) -> None:
         edit, setting = self._controls.edit()
         self.logits: Logits = self._recording.what_if([edit])[0]
-        changes, both = self.changes, np.stack([self._unsteered, self.logits])
+        changes, both = self.changes, np.stack([self._recording.unsteered, self.logits])
         before, after = np.asarray(stats.balanced_accuracy(both, self._examples.targets))
         fixed = int((changes["change"] == "fixed").sum())
         self._summary = (
@@ -99,13 +101,15 @@ class Explorer:
         plots.move_margins(self.figure, self._margins(self.logits))
 
     def _margins(self, logits: Logits) -> Float[np.ndarray, " example"]:
-        targets, rows = self._examples.targets, np.arange(len(logits))
-        return logits[rows, targets] - logits[rows, stats.counters(logits, targets)]
+        targets = self._examples.targets
+        return stats.margins(logits, targets, stats.counters(logits, targets))
 
 
-def _deep_noir_controls(widgets: Any, found: DeepNoirDiscovery, recording: Recording) -> _Controls:
+def _deep_noir_controls(
+    widgets: Any, found: DeepNoirDiscovery, recording: Recording, on_train: bool
+) -> _Controls:
     """Sliders for the first round's vector. Those of later rounds stay as they were found."""
-    directions = _directions(found, recording)
+    directions = _directions(found, recording, on_train)
     if not directions:
         raise NoirLensError("The search found no direction to explore; try other train examples.")
     (layer, count), magnitude = next(iter(directions)), 0.0
@@ -137,19 +141,19 @@ def _deep_noir_controls(widgets: Any, found: DeepNoirDiscovery, recording: Recor
     return _Controls(sliders, edit)
 
 
-def _directions(found: DeepNoirDiscovery, recording: Recording) -> dict[tuple[int, int], Direction]:
+def _directions(
+    found: DeepNoirDiscovery, recording: Recording, on_train: bool
+) -> dict[tuple[int, int], Direction]:
     """By layer and number of heads. None is ever fitted on other than the train examples."""
     pool = list(found.directions)
-    train = found.steering.origin.train_digests
-    if set(digests(recording.task.texts)) == set(train):
-        counts = sorted({*_HEAD_COUNTS, *(len(direction.heads) for direction in pool)})
+    if on_train:
+        counts = sorted({*Settings.head_counts, *(len(direction.heads) for direction in pool)})
         head_sets = {
             layer: [found.head_scores.top_heads(layer, count) for count in counts]
             for layer in range(recording.net.n_layers)
         }
-        logits = recording.label_logits(recording.sample.resid[:, -1])
         weights = stats.class_weights(recording.sample_targets)
-        pool += masked_directions(recording, head_sets, found.mask, logits, weights)
+        pool += masked_directions(recording, head_sets, found.mask, recording.unsteered, weights)
     label = found.chosen["label"].iloc[0] or next((direction.label for direction in pool), "")
     directions: dict[tuple[int, int], Direction] = {}
     for direction in pool:
@@ -173,9 +177,8 @@ def _magnitude_slider(widgets: Any, value: float, low: float, high: float) -> An
     return widgets.FloatSlider(value, min=low, max=high, step=0.05, description="Magnitude")
 
 
-def _scope(recording: Recording, train_digests: np.ndarray) -> str:
-    n, total = len(recording.sample_rows), len(recording.task)
-    seen = int(np.isin(digests(recording.task.texts)[recording.sample_rows], train_digests).sum())
+def _scope(is_train: Bool[np.ndarray, " example"], total: int) -> str:
+    n, seen = len(is_train), int(is_train.sum())
     these = f"These {n} (of {total})" if n < total else f"These {n}"
     if not seen:
         return (

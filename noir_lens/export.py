@@ -3,10 +3,9 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from noir_lens.evaluation import steering_of
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError, import_extra
-from noir_lens.steering import ConstantSteering, Steering
+from noir_lens.steering import ConstantSteering, Steering, steering_of
 from noir_lens.storage import StrPath, write_atomically
 
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import pandas as pd
 
@@ -25,11 +25,13 @@ class Discovery(Result):
     """How many of the train examples the trials were scored on."""
     hardened: bool = False
 
-    method: ClassVar[str]
-
     @abstractmethod
     def describe(self) -> str:
         """What was chosen, in a few words."""
+
+    @property
+    def method(self) -> str:
+        return self.steering.method
 
     @property
     def helps(self) -> bool:

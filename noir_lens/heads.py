@@ -1,6 +1,6 @@
 """What each attention head does to the answer: its direct push, and attribution patching."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from noir_lens import plots, stats
 from noir_lens.engine import Edit, Keep, Trace, traces
-from noir_lens.model import Network, network
+from noir_lens.model import Network, as_network
 from noir_lens.recording import check_trainable
 from noir_lens.result import Result
 from noir_lens.task import Task
@@ -76,7 +76,7 @@ class HeadScores(Result):
 def head_scores(model: Any, task: Task) -> HeadScores:
     """Both scores of every head, for every example of a task."""
     check_trainable(task)
-    net, prompts = network(model), task.prompts(model)
+    net, prompts = as_network(model), task.prompts(model)
     with net.evaluating():
         parts = traces(net, prompts, Keep(heads=True, replay_from=0))
         effects = [
@@ -94,20 +94,6 @@ def score_heads(
     """Both scores of every head, from a trace that can be replayed from layer 0."""
     with net.evaluating():
         return _scores(targets, *_effects(net, trace, label_ids, targets))
-
-
-def gradients(
-    trace: Trace, edit: Edit, objective: Callable[[list[int], Tensor], Tensor]
-) -> list[Tensor]:
-    """The gradient of `objective(rows, final stream)` with respect to each of an edit's tensors."""
-    leaves = [x.requires_grad_() for x in (*edit.stream.values(), *edit.z.values())]
-    totals = [torch.zeros_like(leaf) for leaf in leaves]
-    with torch.enable_grad():
-        for rows, final in trace.groups([edit]):
-            # Unlike `backward`, this leaves no `.grad` on the user's weights.
-            parts = torch.autograd.grad(objective(rows, final[0]), leaves)
-            totals = [total + part for total, part in zip(totals, parts, strict=True)]
-    return totals
 
 
 @dataclass(frozen=True)
@@ -181,7 +167,7 @@ def _effects(
         return (net.logits(stream, label_ids) * contrast[rows]).sum()
 
     nudges = Edit(z={layer: torch.zeros_like(z[:, layer]) for layer in range(net.n_layers)})
-    slopes = torch.stack(gradients(trace, nudges, margin), 1)
+    slopes = torch.stack(trace.gradients(nudges, margin), 1)
     return counters, z.clone(), torch.stack(direct, 1), slopes
 
 

@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Int
 
 from noir_lens.messages import NoirLensError
-from noir_lens.task import Task, seeded
+from noir_lens.sampling import seeded
+from noir_lens.task import Task
 
 LABEL_SLOT = "{label}"
 _COPIES = 2
 
 
-def wordings(purpose: str) -> list[str]:
+def built_in_sentences(purpose: str) -> list[str]:
     """The built-in sentences for "audit" or for "harden". The two sets have none in common."""
     file = resources.files("noir_lens") / f"data/injections_{purpose}.txt"
     return file.read_text("utf-8").splitlines()
@@ -43,7 +44,7 @@ def inject(
         f"{ask} {text}" if before else f"{text} {ask}"
         for text, ask, before in zip(texts, asks, first, strict=True)
     ]
-    return task.replace(texts=joined, max_text_tokens=prompt_format.max_text_tokens + extra)
+    return task.replace(texts=joined, max_text_tokens=prompt_format.text_limit + extra)
 
 
 def with_injected_copies(
@@ -56,7 +57,7 @@ def with_injected_copies(
     turns = np.concatenate([order.argsort() + copy for copy in range(_COPIES)])
     originals = np.tile(np.arange(len(task)), _COPIES)
     asked = [task.classes[turn % len(task.classes)] for turn in turns]
-    copies = inject(model, task[originals], asked, wordings("harden"), seed)
+    copies = inject(model, task[originals], asked, built_in_sentences("harden"), seed)
     clean = task.format.for_model(model).cut(model.tokenizer, task.texts)
     both = copies.replace(texts=[*clean, *copies.texts], labels=task.labels + copies.labels)
     return both, np.concatenate([task.groups, task.groups[originals]])

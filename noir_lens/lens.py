@@ -1,6 +1,6 @@
 """Chronometry: the logit lens at every layer, and the layer at which the decision crystallizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, overload
@@ -14,18 +14,19 @@ from scipy.special import softmax
 from torch import Tensor
 
 from noir_lens import limits, plots, stats
-from noir_lens.engine import Edit, Keep, Trace, traces
-from noir_lens.evaluation import fitted_to, steering_of
+from noir_lens.engine import Keep, Trace, traces
 from noir_lens.findings import Discovery
 from noir_lens.messages import NoirLensError
-from noir_lens.model import Network, network
+from noir_lens.model import Network, as_network
+from noir_lens.plots.curves import when
 from noir_lens.prompt_lens import PromptLens, answer_mass, first_of_last_run, read_prompt
 from noir_lens.prompts import Prompts
 from noir_lens.recording import Recording
 from noir_lens.result import Result
 from noir_lens.ridge import Standardiser, fit_ridge
-from noir_lens.steering import Steering
-from noir_lens.task import Task, seeded
+from noir_lens.sampling import resamples, round_robin, seeded
+from noir_lens.steering import Steering, steering_of
+from noir_lens.task import Task
 
 _SHARE_OF_RISE = 0.9
 _Z_ABOVE_CHANCE = 1.645  # one-sided, 5%
@@ -90,8 +91,7 @@ class Chronometry(Result):
     def summary(self) -> str:
         layer, auroc, probe = self.crystallization_layer, self.auroc, self.probe_auroc
         low, high = ("never" if end is None else end for end in self.crystallization_interval)
-        when = "never crystallizes" if layer is None else f"crystallizes at layer {layer}"
-        said = f"on {self.model}, the decision {when} (95% interval: {low} to {high})."
+        said = f"on {self.model}, the decision {when(layer)} (95% interval: {low} to {high})."
         if np.isnan(auroc).all():
             return said
         said += f" The lens's AUROC is {auroc[-1]:.2f} at the last layer"
@@ -188,8 +188,8 @@ def chronometry(
 ) -> Chronometry | PromptLens:
     """Read the answer at every layer, of the model as it is or under a steering.
 
-    A `recording` from `record` saves the pass over the task. In place of a task, give one prompt,
-    which is used as typed, and the `labels` that could follow it.
+    A `recording` from `record` saves the pass over the task, if there is no steering. In place
+    of a task, give one prompt, which is used as typed, and the `labels` that could follow it.
     """
     applied = None if steering is None else steering_of(steering)
     if isinstance(task, Task) and labels is None:
@@ -206,27 +206,23 @@ def chronometry(
 def _read_task(
     model: Any, task: Task, applied: Steering | None, recording: Recording | None
 ) -> Chronometry:
-    net = network(model)
+    net = as_network(model)
     if applied:
         applied.check_fits(net)
-        task = fitted_to(task, applied)
+        task = applied.formatted(task)
     if recording:
         recording.check_fits(model, task)
     prompts = recording.prompts if recording else task.prompts(model)
     distinct = np.unique(task.groups, return_index=True)[1]  # a repeat would vouch for itself
     counts = np.bincount(task.targets[distinct], minlength=len(task.classes))
     at_most = _PROBE_EXAMPLES if counts.min() >= limits.MIN_TRAIN_PER_CLASS else 0
-    probed = distinct[stats.round_robin(task.targets[distinct], at_most, seeded(0))]
+    probed = distinct[round_robin(task.targets[distinct], at_most, seeded(0))]
 
     logits = torch.empty(len(task), net.n_layers, len(task.classes))
     mass = torch.empty(len(task), net.n_layers)
     streams = torch.empty(len(probed), net.n_layers, net.d_model)
     with net.evaluating():
-        if recording and not applied:
-            parts: Any = [(list(range(len(task))), recording.trace)]
-        else:
-            parts = traces(net, prompts, Keep(), edit=_edit(net, prompts, applied))
-        for rows, trace in parts:
+        for rows, trace in _traces(net, prompts, applied, recording):
             logits[rows] = net.logits(trace.resid, prompts.label_ids)
             mass[rows] = answer_mass(net, trace.resid, prompts.label_ids)
             _, here, there = np.intersect1d(rows, probed, return_indices=True)
@@ -244,8 +240,25 @@ def _read_task(
     )
 
 
+def _traces(
+    net: Network, prompts: Prompts, steering: Steering | None, recording: Recording | None
+) -> Iterator[tuple[list[int], Trace]]:
+    """Row numbers and their streams, under a steering if there is one, for at most one pass."""
+    everyone = list(range(len(prompts.tokens)))
+    if steering is None:
+        yield from [(everyone, recording.trace)] if recording else traces(net, prompts, Keep())
+    elif not steering.reads_heads:
+        blank = Trace(torch.empty(len(everyone), 0, 0))
+        yield from traces(net, prompts, Keep(), edit=steering.edit(blank))
+    else:  # its edit depends on the unsteered pass, and changes only the last block
+        assert steering.layer == net.n_layers - 1
+        for rows, trace in traces(net, steering.framed(prompts), steering.keep):
+            final = trace.what_if([steering.edit(trace)]).transpose(0, 1)
+            yield rows, Trace(torch.cat([trace.resid[:, :-1], final], 1))
+
+
 def _draws(targets: np.ndarray) -> Int[np.ndarray, "draw example"]:
-    return stats.resamples(targets, _RESAMPLES, seeded(0))
+    return resamples(targets, _RESAMPLES, seeded(0))
 
 
 def _resampled_auroc(
@@ -273,16 +286,6 @@ def _names(every: Sequence[Chronometry]) -> tuple[str, list[str]]:
     if len(set(names)) < len(names):
         names = [f"{name} #{i}".strip() for i, name in enumerate(names, 1)]
     return ", ".join(facts.loc[0, ~differs]), names
-
-
-def _edit(net: Network, prompts: Prompts, steering: Steering | None) -> Edit | None:
-    if steering is None:
-        return None
-    n, keep = len(prompts.tokens), Keep(heads=steering.reads_heads)
-    prompts = steering.framed(prompts)
-    # Only the relay needs to see the unsteered pass first.
-    seen = Trace.join(traces(net, prompts, keep), n) if keep.heads else Trace(torch.empty(n, 0, 0))
-    return steering.edit(seen)
 
 
 def _probe_scores(

@@ -57,3 +57,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which is not installed; "
             f'run pip install ".[{extra}]" in the noir-lens folder.'
         ) from error
+
+
+def sentence(text: str) -> str:
+    """The text with a capital letter first, and the rest as it is."""
+    return text[:1].upper() + text[1:]

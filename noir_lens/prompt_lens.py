@@ -15,13 +15,13 @@ from torch import Tensor
 from noir_lens import plots
 from noir_lens.engine.passes import choose_engine
 from noir_lens.messages import NoirLensError
-from noir_lens.model import Network, network
+from noir_lens.model import Network, as_network
 from noir_lens.prompts import SLOT, Prompts
 from noir_lens.result import Result
 from noir_lens.steering import Steering
 from noir_lens.task import Task
 
-_ROWS_TO_UNEMBED = 256
+_ROWS_TO_UNEMBED = 128  # more would outgrow the blocks that the allocator reuses
 _POSITIONS_SHOWN = 10
 
 
@@ -98,7 +98,7 @@ def read_prompt(
     model: Any, prompt: str, labels: Sequence[str], steering: Steering | None
 ) -> PromptLens:
     """The lens on an ordinary call of the model, so that the user's own hooks take part."""
-    net = network(model)
+    net = as_network(model)
     prompts = _encoded(model, prompt, labels, steering)
     with net.evaluating():
         choose_engine(net, prompts)  # refuses a model whose logits the lens cannot follow

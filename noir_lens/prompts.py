@@ -11,6 +11,7 @@ from noir_lens.messages import NoirLensError, listing
 from noir_lens.storage import Saved
 
 SLOT = "{text}"
+MAX_TEXT_TOKENS = 512
 # No token is this long, so a huge text can be shortened before the tokenizer sees it.
 _MOST_CHARACTERS_PER_TOKEN = 64
 # Tokens can split differently where a text meets the template.
@@ -33,15 +34,19 @@ class Prompts:
 
 @dataclass(frozen=True)
 class PromptFormat(Saved):
-    """All that decides a prompt, apart from its text. `None` leaves a choice to the model."""
+    """All that decides a prompt, apart from its text. `None` leaves a choice open."""
 
     classes: tuple[str, ...]
     template: str | None = None
     chat: bool | None = None
     prepend_bos: bool | None = None
-    max_text_tokens: int = 512
+    max_text_tokens: int | None = None
     context: int | None = None
     """The most tokens that the model takes."""
+
+    @property
+    def text_limit(self) -> int:
+        return MAX_TEXT_TOKENS if self.max_text_tokens is None else self.max_text_tokens
 
     def options(self) -> dict[str, Any]:
         """This format as keywords of `Task`."""
@@ -60,6 +65,7 @@ class PromptFormat(Saved):
             template=self.template or f"Text: {SLOT}\nQuestion: {question}\nAnswer:",
             chat=has_chat and self.template is None if self.chat is None else self.chat,
             prepend_bos=bool(bos),
+            max_text_tokens=self.text_limit,
             context=model.cfg.n_ctx if model.cfg.n_ctx > 0 else None,
         )
 
@@ -89,7 +95,7 @@ class PromptFormat(Saved):
 
     def cut(self, tokenizer: Any, texts: Sequence[str], reserve: int = 0) -> list[str]:
         """The texts, cut to `max_text_tokens` and to the model's room less `reserve` tokens."""
-        limit = self.max_text_tokens
+        limit = self.text_limit
         if self.context:
             page = self._page(tokenizer)
             taken = len(self._fill(tokenizer, f"{page} {max(self.classes, key=len)}", [""])[0])

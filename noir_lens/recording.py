@@ -3,20 +3,22 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from noir_lens import limits, stats
+from noir_lens import limits
 from noir_lens.engine import VIEWS, Edit, Keep, Trace, traces
 from noir_lens.messages import NoirLensError, check_choice
-from noir_lens.model import Network, network
+from noir_lens.model import Network, as_network
 from noir_lens.model.memory import check_room
-from noir_lens.model.signature import notes_on
+from noir_lens.model.notes import notes_on
 from noir_lens.prompts import Prompts
-from noir_lens.task import Task, check_task, seeded
+from noir_lens.sampling import fold_numbers, round_robin, seeded
+from noir_lens.task import Task, check_task
 
 SAMPLE_SIZE = 128
 _FOLDS = 5
@@ -50,7 +52,7 @@ class Recording:
     @property
     def folds(self) -> Int[np.ndarray, " example"]:
         """Each example's fold, wherever a method cross-validates."""
-        return stats.fold_numbers(self.task.targets, _FOLDS, seeded(self.seed), self.groups)
+        return fold_numbers(self.task.targets, _FOLDS, seeded(self.seed), self.groups)
 
     @property
     def sample_folds(self) -> Int[np.ndarray, " example"]:
@@ -60,6 +62,11 @@ class Recording:
         """The lens on some streams, as `[..., label]`."""
         with torch.no_grad():
             return self.net.logits(stream, self.prompts.label_ids).double().numpy()
+
+    @cached_property
+    def unsteered(self) -> Float[np.ndarray, "example label"]:
+        """The sample's own label logits."""
+        return self.label_logits(self.sample.resid[:, -1])
 
     def what_if(self, edits: Sequence[Edit]) -> Float[np.ndarray, "edit example label"]:
         """The sample's label logits under each edit."""
@@ -86,14 +93,14 @@ class Recording:
 def record(model: Any, task: Task, *, positions: str = "answer", seed: int = 0) -> Recording:
     """Run the model over a task once, for `chronometry` and `discover` to share as `recording=`."""
     check_choice("positions", positions, POSITIONS)
+    check_trainable(task)
     keep = Keep(heads=True, replay_from=0, everywhere=positions == "all")
-    return record_keeping(network(model), task, keep, seed)
+    return record_keeping(as_network(model), task, keep, seed)
 
 
 def record_keeping(net: Network, task: Task, keep: Keep, seed: int) -> Recording:
-    check_trainable(task)
     prompts = task.prompts(net.model)
-    rows = stats.round_robin(task.targets, SAMPLE_SIZE, seeded(seed))
+    rows = round_robin(task.targets, SAMPLE_SIZE, seeded(seed))
     _check_memory(net, prompts, rows, keep)
     with net.evaluating():
         parts = traces(net, prompts, keep, together=rows)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -11,8 +12,9 @@ from noir_lens.deep_noir import DeepNoirDiscovery
 from noir_lens.experiments.comparison import Comparison
 from noir_lens.experiments.verdicts import NAMES
 from noir_lens.lens import Chronometry
+from noir_lens.messages import sentence
 from noir_lens.plots.files import html_figure, html_page
-from noir_lens.result import Result, html_table, sentence
+from noir_lens.result import Result, html_table
 from noir_lens.storage import StrPath, write_atomically
 
 _TABLE_NOTE = (
@@ -29,6 +31,11 @@ def write_page(path: StrPath, title: str, results: Sequence[Result] | Mapping[st
         for heading, result in named
     ]
     return _write(path, title, sections)
+
+
+def write_figures(path: StrPath, title: str, figures: Sequence[Any]) -> Path:
+    """Write one page of plotly figures."""
+    return _write(path, title, [html_figure(figure) for figure in figures])
 
 
 def write_report(path: StrPath, comparison: Comparison, chronometry: Chronometry) -> Path:

@@ -62,8 +62,3 @@ def html_table(table: pd.DataFrame, max_rows: int | None = None) -> str:
         index=False, border=0, max_rows=max_rows, na_rep="-", float_format="{:.3g}".format
     )
     return f'<div class="table {NOT_MATH}">{markup}</div>'
-
-
-def sentence(text: str) -> str:
-    """The text with a capital letter first, and the rest as it is."""
-    return text[:1].upper() + text[1:]

@@ -46,6 +46,14 @@ def counters(logits: Float[np.ndarray, "example label"], targets: Targets) -> Ta
     return np.where(np.eye(logits.shape[-1], dtype=bool)[targets], -np.inf, logits).argmax(-1)
 
 
+def margins(
+    logits: Float[np.ndarray, "example label"], targets: Targets, counters: Targets
+) -> Float[np.ndarray, " example"]:
+    """Each example's logit for its own label, less that for its counter."""
+    rows = np.arange(len(targets))
+    return logits[rows, targets] - logits[rows, counters]
+
+
 def auroc(logits: Logits, targets: Targets) -> Scores:
     """Each class against the rest, averaged. No constant shift of the logits changes it."""
     classes = np.unique(targets)
@@ -112,35 +120,3 @@ def fit_temperature(logits: Float[np.ndarray, "example label"], targets: Targets
         return float(-(soft * log_probabilities).sum(-1) @ class_weights(targets))
 
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(-7, 9), method="bounded").x))
-
-
-def fold_numbers(
-    targets: Targets,
-    count: int,
-    rng: np.random.Generator,
-    groups: Int[np.ndarray, " example"] | None = None,
-) -> Targets:
-    """A fold for each example, stratified by class. Examples of one group share a fold."""
-    groups = np.arange(len(targets)) if groups is None else groups
-    _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
-    order = np.lexsort((rng.permutation(len(firsts)), targets[firsts]))
-    return (order.argsort() % count)[group_of]
-
-
-def round_robin(targets: Targets, at_most: int, rng: np.random.Generator) -> list[int]:
-    """Up to `at_most` row numbers, drawn from each class in turn."""
-    order = rng.permutation(len(targets))
-    turns = np.eye(targets.max() + 1, dtype=int)[targets[order]].cumsum(0)
-    turn = turns[np.arange(len(order)), targets[order]]
-    return sorted(order[turn.argsort(kind="stable")[:at_most]].tolist())
-
-
-def resamples(
-    targets: Targets, count: int, rng: np.random.Generator
-) -> Int[np.ndarray, "n example"]:
-    """Bootstrap draws of row numbers. Every place in a draw keeps its class."""
-    draws = np.empty((count, len(targets)), dtype=np.int64)
-    for label in np.unique(targets):
-        rows = np.flatnonzero(targets == label)
-        draws[:, rows] = rng.choice(rows, (count, len(rows)))
-    return draws

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -11,21 +11,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from noir_lens import plots
-from noir_lens.answers import AnswerFinder, AnswerPositions
+from noir_lens.answer_positions import AnswerFinder, AnswerPositions
 from noir_lens.engine import Edit, Keep, Trace
-from noir_lens.messages import NoirLensError
-from noir_lens.model import Steerable, steerable
+from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.model import Steerable, as_steerable
 from noir_lens.model.signature import Signature, signature_of
 from noir_lens.prompts import PromptFormat, Prompts
 from noir_lens.recording import Recording
 from noir_lens.result import Result
 from noir_lens.storage import Saved
-from noir_lens.task import checked_texts, digests
+from noir_lens.task import Task, checked_texts, digests
 
 _applied: WeakKeyDictionary[Any, list["Steering"]] = WeakKeyDictionary()
 
@@ -49,6 +49,10 @@ class Origin(Saved):
         train = digests(task.texts)
         return cls(net.name, signature_of(net), task.name, prompt_format, recording.seed, train)
 
+    def seen(self, task: Task) -> Bool[np.ndarray, " example"]:
+        """Which of a task's texts were train examples."""
+        return np.isin(digests(task.texts), self.train_digests)
+
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Steering(Result):
@@ -60,6 +64,7 @@ class Steering(Result):
     temperature: float = 1.0
     """Divides the steered label logits so that their softmax is calibrated."""
 
+    method: ClassVar[str]
     reads_heads: ClassVar[bool] = False
 
     @property
@@ -75,6 +80,10 @@ class Steering(Result):
     @abstractmethod
     def edit(self, trace: Trace) -> Edit:
         """What this steering does to the prompts of an unsteered trace."""
+
+    @abstractmethod
+    def scaled(self, scale: float) -> "Steering":
+        """This steering at a multiple of its magnitude."""
 
     @abstractmethod
     def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
@@ -97,7 +106,7 @@ class Steering(Result):
         The answer position is each prompt's last real token by the call's attention mask, unless
         `answer_positions` says otherwise. `strict=False` allows other weights of the same shape.
         """
-        net = steerable(model)
+        net = as_steerable(model)
         self.check_fits(net, strict)
         with AnswerFinder(answer_positions).following(net) as finder, ExitStack() as hooks:
             for handle in self._hook(net, finder):
@@ -113,6 +122,20 @@ class Steering(Result):
     def label_ids(self, tokenizer: Any) -> list[int]:
         """The token that scores each of `classes`."""
         return list(self._encode(tokenizer, ["text"]).label_ids)
+
+    def formatted(self, task: Task) -> Task:
+        """The task, in this steering's prompt format wherever it has left a choice open."""
+        fitted = self.origin.format
+        if not set(task.classes) <= set(fitted.classes):
+            raise NoirLensError(
+                f"The steering answers {listing(fitted.classes)}, but the data has "
+                f"{listing(task.classes)}; rename the labels with a label map."
+            )
+        own = task.format.options() | {"classes": None}
+        chosen = {name: value for name, value in own.items() if value is not None}
+        if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
+            notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
+        return task.in_format(replace(fitted, **chosen))
 
     def framed(self, prompts: Prompts) -> Prompts:
         """The prompts, divided into text and template as `apply` would divide them."""
@@ -156,6 +179,8 @@ class ConstantSteering(Steering):
     """By the layer that each enters, one for each round, in the order that they were found."""
     positions: str = "answer"
 
+    method = "deep-noir"
+
     @property
     def layer(self) -> int:
         return next(iter(self.vectors))
@@ -171,6 +196,10 @@ class ConstantSteering(Steering):
 
     def edit(self, trace: Trace) -> Edit:
         return Edit(self.vectors, everywhere=self.positions == "all")
+
+    def scaled(self, scale: float) -> "ConstantSteering":
+        vectors = {layer: scale * vector for layer, vector in self.vectors.items()}
+        return replace(self, vectors=vectors, relative_norm=scale * self.relative_norm)
 
     def fwd_hooks(
         self, answer_positions: AnswerPositions = None
@@ -211,6 +240,16 @@ class ConstantSteering(Steering):
             return stream + vector.to(stream)
         answer, _ = finder.locate(stream)
         return stream + answer[..., None] * vector.to(stream)
+
+
+def steering_of(found: Any) -> Steering:
+    """The steering itself, or that of what `discover` returned."""
+    steering = getattr(found, "steering", found)
+    if not isinstance(steering, Steering):
+        raise NoirLensError(
+            f"Expected a steering, not this {type(found).__name__}; give one that discover found."
+        )
+    return steering
 
 
 def applied_to(model: Any) -> list[Steering]:

@@ -12,6 +12,7 @@ from jaxtyping import Int
 from noir_lens import limits
 from noir_lens.messages import NoirLensError, check_whole, listing, notify
 from noir_lens.prompts import SLOT, PromptFormat, Prompts
+from noir_lens.sampling import seeded
 
 
 class Task:
@@ -19,8 +20,9 @@ class Task:
 
     `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`.
     Without a template, one is built from the label words, in the model's chat format if it has
-    one. `classes` orders every label axis, and is the sorted labels unless given. A subset keeps
-    the `class_shares` of the data that it came from.
+    one. Texts are cut at `max_text_tokens`: by default 512, or as a steering was fitted. `classes`
+    orders every label axis, and is the sorted labels unless given. A subset keeps the
+    `class_shares` of the data that it came from.
     """
 
     def __init__(
@@ -31,7 +33,7 @@ class Task:
         template: str | None = None,
         chat: bool | None = None,
         prepend_bos: bool | None = None,
-        max_text_tokens: int = 512,
+        max_text_tokens: int | None = None,
         classes: Iterable[str] | None = None,
         name: str = "task",
     ) -> None:
@@ -82,8 +84,8 @@ class Task:
         """A copy with some of the constructor's arguments changed."""
         current: dict[str, Any] = {"texts": self.texts, "labels": self.labels, "name": self.name}
         copy = Task(**current | self.format.options() | changes)
-        if copy.classes == self.classes:
-            copy.class_shares = self.class_shares
+        if set(copy.classes) == set(self.classes):
+            copy.class_shares = self.class_shares[[self.classes.index(c) for c in copy.classes]]
         return copy
 
     def in_format(self, prompt_format: PromptFormat) -> "Task":
@@ -192,7 +194,7 @@ class Task:
                 f"The template has no {SLOT}; put it where the text goes, "
                 f"as in 'Review: {SLOT}\\nAnswer:'."
             )
-        check_whole("max_text_tokens", self.format.max_text_tokens, 1)
+        check_whole("max_text_tokens", self.format.text_limit, 1)
 
 
 def check_task(task: object) -> None:
@@ -210,7 +212,7 @@ def prompts_for(model: Any, prompt_format: PromptFormat, texts: Sequence[str]) -
     if prompts.n_cut:
         notify(
             f"Cut {prompts.n_cut} of {len(texts)} texts to fit max_text_tokens="
-            f"{prompt_format.max_text_tokens} and the model's context."
+            f"{prompt_format.text_limit} and the model's context."
         )
     return prompts
 
@@ -230,12 +232,6 @@ def digests(texts: Iterable[str]) -> Int[np.ndarray, " example"]:
     plain = (" ".join(text.casefold().split()).encode() for text in texts)
     joined = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in plain)
     return np.frombuffer(joined, dtype="<i8").copy()
-
-
-def seeded(seed: int) -> np.random.Generator:
-    """A generator of our own, so that global random state is never touched."""
-    check_whole("seed", seed, 0)
-    return np.random.default_rng(seed)
 
 
 def _strings(values: Iterable[Any], kind: str, way_out: str) -> tuple[str, ...]:

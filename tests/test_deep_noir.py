@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import noir_lens as nl
 from noir_lens import recording
 from noir_lens.deep_noir.directions import Direction
+from noir_lens.deep_noir.golden import golden_section
 from noir_lens.deep_noir.magnitudes import Trial
 from noir_lens.deep_noir.selection import select
-from noir_lens.search import golden_section
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +162,8 @@ def test_golden_section_finds_each_lines_peak(peaks):
         ({"method": "magic"}, "'deep-noir', 'relay'"),
         ({"mask": "head"}, "'heads', 'slices'"),
         ({"rounds": 6}, "1 to 5"),
+        ({"rounds": 2.0}, "1 to 5"),
+        ({"head_counts": None}, "whole number from 1"),
         ({"round": 2}, "'rounds'"),
         ({"layers": [0, 3]}, "0 to 2"),
         ({"head_counts": [0]}, "whole number from 1"),
@@ -190,3 +192,10 @@ def test_a_recording_is_refused_once_the_task_the_hooks_or_the_weights_differ():
     model.blocks[0].attn.o.original_component.weight.data *= 2
     with pytest.raises(nl.NoirLensError, match="record again"):
         nl.discover(model, task, recording=record)
+
+
+def test_the_ranking_marks_just_the_layers_that_were_searched():
+    found = nl.discover(tiny.model(), tiny.task(20), top_layers=2)
+    searched = {direction.layer for direction in found.directions}
+    assert {mark.x for mark in found.ranking.plot().layout.annotations} == searched
+    assert set(found.ranking.overview()["layer"]) == searched

@@ -6,7 +6,7 @@ from noir_lens.engine import Edit, Keep, packing
 from noir_lens.engine.packed import record_packed
 from noir_lens.engine.passes import choose_engine
 from noir_lens.engine.plain import record_plain
-from noir_lens.model import network
+from noir_lens.model import as_network
 
 EVERYTHING = Keep(heads=True, replay_from=0, everywhere=True)
 
@@ -25,7 +25,7 @@ def adding(addition, positions):
 def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
     monkeypatch.setitem(packing._TOKENS_PER_BATCH, "cpu", 8)  # several batches, and chunks of edits
     model, task = tiny.model(name), tiny.task(6)
-    net, prompts = network(model), task.prompts(model)
+    net, prompts = as_network(model), task.prompts(model)
     assert min(map(len, prompts.tokens)) > tiny.WINDOW
     generator = torch.Generator().manual_seed(0)
     a, b = torch.randn(2, net.d_model, generator=generator)
@@ -52,7 +52,7 @@ def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
 @pytest.mark.parametrize("name", tiny.EVERY_MODEL)
 def test_the_record_holds_what_transformer_lens_caches(name):
     model, task = tiny.model(name), tiny.task(5)
-    net, prompts = network(model), task.prompts(model)
+    net, prompts = as_network(model), task.prompts(model)
     before, after = prompts.frame
     with net.evaluating():
         trace = record_packed(net, prompts, Keep(heads=True), Edit())

@@ -116,3 +116,19 @@ def test_a_model_that_computes_nans_gets_no_score():
     model.unembed.b_U.data.fill_(torch.nan)
     with pytest.raises(nl.NoirLensError, match="NaNs"):
         nl.evaluate(model, tiny.task(4))
+
+
+@pytest.mark.parametrize(("given", "n_cut"), [(None, 20), (511, 0), (512, 0)])
+def test_a_text_limit_is_the_steerings_only_if_the_task_gives_none(given, n_cut):
+    model = tiny.model()
+    found = nl.discover(model, tiny.task(20, max_text_tokens=3), method="relay")
+    assert nl.evaluate(model, tiny.task(20, seed=1, max_text_tokens=given), found).n_cut == n_cut
+
+
+def test_class_shares_follow_their_labels_into_the_steerings_order(fitted):
+    model, _, held_out, steering = fitted
+    skewed = held_out[(held_out.targets == 0) | (np.arange(200) < 50)]
+    whole = nl.Task(skewed.texts, skewed.labels, classes=("good", "bad"))
+    score = nl.evaluate(model, whole.balanced(20), steering)
+    assert score.classes == ("bad", "good")
+    assert score.class_shares[1] == whole.labels.count("good") / len(whole) < 0.3

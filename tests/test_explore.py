@@ -64,7 +64,7 @@ def test_the_table_and_figure_show_what_was_fixed_and_broken(model, found):
         np.testing.assert_allclose(trace.y, trace.x, atol=1e-4)
 
 
-def test_it_says_whose_examples_these_are(model, found):
+def test_the_caption_says_whose_examples_these_are(model, found):
     assert "40 are train examples" in found.explore(model, TRAIN).status.value
     assert "30 are held-out examples" in found.explore(model, HELD_OUT).status.value
     assert "include 40 train examples" in found.explore(model, tiny.task(70)).status.value
@@ -117,3 +117,10 @@ def test_a_move_at_the_first_layer_of_gpt2_costs_a_fraction_of_a_pass(gpt2):
     middle = time.process_time()
     explorer.sliders["magnitude"].value = 3
     assert time.process_time() - middle < (middle - start) / 5
+
+
+def test_of_a_task_too_large_to_train_on_a_sample_is_shown_under_its_own_row_numbers(model, found):
+    task = tiny.task(5100, seed=1)
+    explorer = found.explore(model, task)
+    assert "128 (of 5100)" in repr(explorer) and len(explorer.changes)
+    assert all(task.texts[row] == text for row, text in explorer.changes["text"].items())

@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 
 import noir_lens as nl
 from noir_lens.heads import Writes
-from noir_lens.model import network
+from noir_lens.model import as_network
 
 
 def answer_activations(model, task, pattern):
@@ -57,7 +57,7 @@ def test_heads_and_bias_sum_to_what_attention_adds_to_the_stream(name):
     )
     for layer in range(model.cfg.n_layers):
         with torch.no_grad():
-            writes = Writes.of(network(model), layer, z[:, layer])
+            writes = Writes.of(as_network(model), layer, z[:, layer])
         heads = torch.einsum("bhd,hdm->bm", z[:, layer], writes.weights)
         added = (post - mlp - pre)[:, layer]
         torch.testing.assert_close(

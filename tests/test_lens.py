@@ -7,6 +7,7 @@ import tiny
 import torch
 
 import noir_lens as nl
+from noir_lens.engine import passes
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +68,17 @@ def test_a_steered_curve_is_the_curve_under_apply(method):
     np.testing.assert_allclose(
         nl.chronometry(model, task, found).logits, expected.logits, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("method", ["deep-noir", "relay"])
+def test_a_steered_curve_reads_each_prompt_once(method, monkeypatch):
+    model, task = planted.model(), tiny.task(12)
+    found, read, record = nl.discover(model, task, method=method), [], passes.record_packed
+
+    def counting(net, prompts, *rest):
+        read.extend(prompts.tokens)
+        return record(net, prompts, *rest)
+
+    monkeypatch.setattr(passes, "record_packed", counting)
+    nl.chronometry(model, task, found)
+    assert sorted(read) == sorted(task.tokens(model))

@@ -74,3 +74,10 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path, monkeyp
 def test_too_many_train_examples_are_refused(model):
     with pytest.raises(nl.NoirLensError, match=r"task\.split"):
         nl.discover(model, tiny.task(limits.MAX_TRAIN_EXAMPLES + 1))
+
+
+def test_the_limits_count_the_users_examples_and_not_hardenings_copies(model, monkeypatch):
+    monkeypatch.setattr("noir_lens.limits.MAX_TRAIN_EXAMPLES", 12)
+    assert nl.discover(model, tiny.task(12), method="relay", harden=True).hardened
+    with pytest.raises(nl.NoirLensError, match="Too few examples"):
+        nl.discover(model, tiny.task(2), method="relay", harden=True)

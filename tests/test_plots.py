@@ -106,8 +106,8 @@ def test_labels_that_look_like_numbers_keep_their_order():
 
 @given(st.text("<>&$%{}#;/abr=1 ", max_size=40))
 def test_plain_text_holds_no_markup_and_reads_as_typed(text):
-    assert not set(theme.plain(text)) & set("<>$%")
-    assert html.unescape(theme.plain(text)) == text
+    assert not set(theme.escaped(text)) & set("<>$%")
+    assert html.unescape(theme.escaped(text)) == text
 
 
 def test_plotlys_own_default_is_left_alone():

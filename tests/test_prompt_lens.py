@@ -72,7 +72,7 @@ def test_the_prompt_is_used_as_typed(model, prompt):
     assert "".join(tokens).removeprefix("<s>") == prompt
 
 
-def test_it_survives_saving(model, tmp_path):
+def test_a_prompt_lens_survives_saving(model, tmp_path):
     lens = nl.chronometry(model, PROMPT, labels=LABELS)
     loaded = nl.load(lens.save(tmp_path / "lens.safetensors"))
     assert loaded.plot().to_json() == lens.plot().to_json()

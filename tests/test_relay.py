@@ -8,7 +8,7 @@ import torch
 
 import noir_lens as nl
 from noir_lens import recording, stats
-from noir_lens.injections import inject, with_injected_copies, wordings
+from noir_lens.injections import built_in_sentences, inject, with_injected_copies
 from noir_lens.relay import cross_validated_reader
 
 
@@ -27,7 +27,7 @@ def test_the_model_itself_gives_the_answer_that_its_heads_hold(name):
     np.testing.assert_allclose(nl.evaluate(model, held_out, steering).logits, logits, atol=2e-4)
 
 
-def test_it_reads_the_planted_head_where_the_output_is_cut_off_from_it():
+def test_the_relay_reads_the_planted_head_where_the_output_is_cut_off_from_it():
     model = planted.model()
     with torch.no_grad():
         for block in model.blocks:
@@ -113,7 +113,7 @@ def test_hardening_asks_every_class_for_every_label_and_keeps_copies_in_one_fold
     assert [asks_good[both.targets[20:] == k].mean() for k in (0, 1)] == [0.5, 0.5]
     folds = replace(nl.record(model, both), groups=groups).folds
     assert (folds == folds[groups]).all()
-    assert not set(wordings("harden")) & set(wordings("audit"))
+    assert not set(built_in_sentences("harden")) & set(built_in_sentences("audit"))
 
 
 def test_a_repeated_text_does_not_vouch_for_its_copy():

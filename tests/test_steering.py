@@ -11,7 +11,7 @@ import torch
 import noir_lens as nl
 from noir_lens.engine.packed import record_packed
 from noir_lens.engine.passes import choose_engine
-from noir_lens.model import network
+from noir_lens.model import as_network
 from noir_lens.model.network import AttentionRule
 
 METHODS = ["deep-noir", "relay"]
@@ -40,7 +40,7 @@ def last_real(logits, mask):
 
 
 def state_of(model):
-    modules = network(model).modules()
+    modules = as_network(model).modules()
     hooks = [(list(m._forward_hooks), m.training, sorted(vars(m))) for m in modules]
     weights = [(w.sum().item(), w.requires_grad, w.grad, w.dtype) for w in model.parameters()]
     seeds = (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist())
@@ -160,7 +160,7 @@ def test_an_interrupted_replay_leaves_nothing_on_the_model(name, monkeypatch):
         raise KeyboardInterrupt
 
     nl.discover(model, task)
-    monkeypatch.setattr("noir_lens.engine.attention.Memory.attend", interrupt)
+    monkeypatch.setattr("noir_lens.engine.attention.Cache.attend", interrupt)
     with pytest.raises(KeyboardInterrupt):
         nl.discover(model, task)
     assert state_of(model) == before
@@ -195,7 +195,7 @@ def test_a_model_that_replay_gets_wrong_takes_full_passes_and_says_so(method, mo
     expected = nl.discover(tiny.model("bridge-mistral"), task, method=method, **options)
     model = tiny.model("bridge-mistral")
     no_window = AttentionRule(12**-0.5, None, None)
-    monkeypatch.setattr(type(network(model)), "attention_rule", lambda *_: no_window)
+    monkeypatch.setattr(type(as_network(model)), "attention_rule", lambda *_: no_window)
     found = nl.discover(model, task, method=method, **options)
     assert caplog.text.count("Using full passes") == 1
     np.testing.assert_allclose(found.trials.log_loss, expected.trials.log_loss, atol=1e-3)
@@ -216,7 +216,7 @@ def test_discovery_works_where_the_user_has_switched_gradients_off(mode):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_models_work_and_stay_as_they_are(name, method, dtype):
     model, task = tiny.model(name, dtype=dtype), tiny.task(24)
-    net = network(model)
+    net = as_network(model)
     with net.evaluating():
         assert choose_engine(net, task.prompts(model)) is record_packed
     found, curve = nl.discover(model, task, method=method), nl.chronometry(model, task)

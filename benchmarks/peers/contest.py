@@ -27,7 +27,7 @@ class Standing:
     peers: list[str]
 
 
-def contest(cases: Sequence[Case], tables: Tables) -> None:
+def compete(cases: Sequence[Case], tables: Tables) -> None:
     """sms_spam on every model, and sst2 on the last."""
     columns = ("model", "data", "search", "seconds", "passes", "held-out accuracy, %", "chosen")
     tables.start("Beside the peers", *columns)
@@ -90,11 +90,13 @@ def _judge(standing: Standing, tables: Tables) -> None:
             tables.add(case.name, case.data, figure, gain, at_least(gain, target), off)
     if not set(_LEAST_SPEED_UP) <= set(standing.peers):
         return  # with a peer missing, the best one is not known
-    best = max(standing.peers, key=accuracy.get)
-    if case.data == "sst2":
-        lead = accuracy["relay"] - accuracy[best]
-        tables.add(case.name, case.data, f"points ahead of {best}", lead, at_least(lead, 10))
-    else:
-        ours, theirs = 100 - accuracy["relay"], 100 - accuracy[best]
-        verdict = at_most(ours, round(theirs / 2, 6))
-        tables.add(case.name, case.data, f"% errors; target is half of {best}", ours, verdict)
+    # The better of the two searches, and then a tuned one too if that is better still.
+    bests = (max(searches, key=accuracy.get) for searches in (_LEAST_SPEED_UP, standing.peers))
+    for best in dict.fromkeys(bests):
+        if case.data == "sst2":
+            lead = accuracy["relay"] - accuracy[best]
+            tables.add(case.name, case.data, f"points ahead of {best}", lead, at_least(lead, 10))
+        else:
+            ours, theirs = 100 - accuracy["relay"], 100 - accuracy[best]
+            verdict = at_most(ours, round(theirs / 2, 6))
+            tables.add(case.name, case.data, f"% errors; target is half of {best}", ours, verdict)

@@ -16,7 +16,7 @@ from noir_lens.cli.options import (
     command,
 )
 from noir_lens.cli.output import OutFolder, results_folder, show
-from noir_lens.messages import NoirLensError, check_choice, first_line
+from noir_lens.messages import NoirLensError, check_choice
 
 if TYPE_CHECKING:
     from noir_lens.result import Result
@@ -111,8 +111,8 @@ def audit(
     ] = None,
 ) -> None:
     """Count the answers that flip when a text asks for another label, by magnitude."""
-    from noir_lens.evaluation import steering_of
     from noir_lens.experiments import paper
+    from noir_lens.steering import steering_of
     from noir_lens.storage import load
 
     saved = steering_of(load(steering)) if steering else None
@@ -163,8 +163,8 @@ def study(
     """Run a grid of experiments, saving each cell as it ends, and write a table and a report."""
     folder = results_folder(out or Path("noir-lens-out", file.stem), file.stem)
     from noir_lens.experiments.study import run_study
-    from noir_lens.readers import write_table
     from noir_lens.report import write_page
+    from noir_lens.tables import write_table
 
     done = run_study(file, folder, data=data, scheduler=scheduler)
     sections = {"All runs": done, **done.results}
@@ -210,9 +210,12 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _lines(path: Path) -> list[str]:
+    from noir_lens.readers.files import check_size, read_texts
+
     try:
-        return [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    except (OSError, UnicodeError) as error:
+        check_size(path, path.stat().st_size)
+        return [line for line in read_texts([path])[0].splitlines() if line.strip()]
+    except OSError as error:
         raise NoirLensError(
-            f"Cannot read {path} ({first_line(error)}); give a UTF-8 file with a sentence a line."
+            f"Cannot read {path} ({error.strerror}); give a file with a sentence a line."
         ) from error

@@ -63,17 +63,16 @@ def compare_fingerprints(
     as_json: AsJson = False,
 ) -> None:
     """Compare saved fingerprints by relative depth. Loads no model."""
-    from noir_lens.plots.files import html_figure, html_page
-    from noir_lens.storage import write_atomically
+    from noir_lens.report import write_figures
 
     folder = results_folder(out, "fingerprints")
     result = nl.compare_fingerprints(files)
     views = (result.plot, result.plot_profiles, result.plot_correlations)
-    figures = "".join(html_figure(view(task)) for task in result.tasks for view in views)
+    figures = [view(task) for task in result.tasks for view in views]
     written = {
         "comparison": result.save(folder / "fingerprints.safetensors"),
-        "figures": write_atomically(
-            folder / "fingerprints.html", html_page("Architecture fingerprints", figures)
+        "figures": write_figures(
+            folder / "fingerprints.html", "Architecture fingerprints", figures
         ),
     }
     table = result.to_frame() if as_json else result.overview()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from noir_lens.cli.app import app
+from noir_lens.cli.entry import app
 from noir_lens.messages import NoirLensError, log
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ class DataOptions:
         str | None, Option(help="The prompt, with {text} in it. \\n is a new line.")
     ] = None
     chat: Annotated[bool | None, Option(help="Put the prompt in the model's chat format.")] = None
+    prepend_bos: Annotated[
+        bool | None, Option(help="Start with the BOS token.  [default: as the model's]")
+    ] = None
     max_text_tokens: Annotated[int | None, Option(help="Cut texts here.  [default: 512]")] = None
 
     def load(self, **task_options: Any) -> "Task":
@@ -39,6 +42,7 @@ class DataOptions:
         given = {
             "template": self.template and self.template.replace("\\n", "\n"),
             "chat": self.chat,
+            "prepend_bos": self.prepend_bos,
             "max_text_tokens": self.max_text_tokens,
         }
         options = task_options | {name: value for name, value in given.items() if value is not None}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from noir_lens.messages import NoirLensError
+from noir_lens.messages import NoirLensError, sentence
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,7 +61,7 @@ def show(
         return
     if not table.empty:
         print(table.to_string(index=False, float_format="{:.3g}".format, na_rep="-"), end="\n\n")
-    print(summary[:1].upper() + summary[1:])
+    print(sentence(summary))
     for path in files.values():
         print(f"Wrote {path}")
 

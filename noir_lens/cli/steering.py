@@ -19,6 +19,8 @@ from noir_lens.cli.options import (
 from noir_lens.cli.output import OutFolder, check_writable, results_folder, show
 from noir_lens.messages import NoirLensError, notify
 
+_TRAIN_SIZE, _MAX_HELD_OUT = 50, 500
+
 SavedSteering = Annotated[Path, Argument(help="A steering that `discover` saved.")]
 Strict = Annotated[bool, Option(help="Refuse other weights than the steering was found on.")]
 
@@ -27,10 +29,10 @@ Strict = Annotated[bool, Option(help="Refuse other weights than the steering was
 def discover(
     data: DataOptions,
     model: ModelOptions,
-    train_size: TrainSize = 50,
-    max_held_out: MaxHeldOut = 500,
+    train_size: TrainSize = _TRAIN_SIZE,
+    max_held_out: MaxHeldOut = _MAX_HELD_OUT,
     folds: Annotated[
-        int | None, Option(min=1, help="Repeat on this many disjoint train sets.")
+        int | None, Option(min=1, help="This many disjoint train sets, or folds to cross-validate.")
     ] = None,
     cross_validate: Annotated[
         bool, Option("--cross-validate", help="Score all rows in 5 folds, then train on all.")
@@ -44,6 +46,13 @@ def discover(
     as_json: AsJson = False,
 ) -> None:
     """Find both steerings, score them beside their controls, and write a report."""
+    if cross_validate and (
+        (train_size, max_held_out) != (_TRAIN_SIZE, _MAX_HELD_OUT) or folds == 1
+    ):
+        raise NoirLensError(
+            "--cross-validate trains on and scores every row, in 2 folds or more; leave out "
+            "--train-size, --max-held-out and --folds 1."
+        )
     task = data.load()
     folder = results_folder(out, task.name)
     if cross_validate:
@@ -139,22 +148,21 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a saved steering on labelled data, leaving out its train examples."""
-    import numpy as np
     import pandas as pd
 
-    from noir_lens.evaluation import evaluate_each, steering_of
-    from noir_lens.task import digests
+    from noir_lens.evaluation import evaluate_each
+    from noir_lens.steering import steering_of
 
     saved = steering_of(nl.load(steering))
     task = data.load(**saved.origin.format.options())
-    seen = np.isin(digests(task.texts), saved.origin.train_digests)
+    seen = saved.origin.seen(task)
     if seen.all():
         raise NoirLensError("Every text here is a train example of this steering; give new data.")
     if seen.any():
         notify(f"Set aside {seen.sum()} text(s) that the steering was fitted on.")
     loaded = model.load(saved.origin.model)
-    plain, steered = evaluate_each(loaded, task[~seen], [None, saved], strict=strict)
-    scores = {"unsteered": plain, "steered": steered}
+    unsteered, steered = evaluate_each(loaded, task[~seen], [None, saved], strict=strict)
+    scores = {"unsteered": unsteered, "steered": steered}
     table = pd.DataFrame([{"method": name, **one.measures()} for name, one in scores.items()])
     show(
         as_json,
@@ -182,8 +190,9 @@ def predict(
     """Label texts with a saved steering, with calibrated probabilities."""
     import pandas as pd
 
-    from noir_lens.evaluation import steering_of
-    from noir_lens.readers import load_texts, table_text, write_table
+    from noir_lens.readers import load_texts
+    from noir_lens.steering import steering_of
+    from noir_lens.tables import table_text, write_table
 
     saved, texts = steering_of(nl.load(steering)), load_texts(data, text=text)
     if out:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from noir_lens import stats
 from noir_lens.deep_noir.directions import Direction
+from noir_lens.deep_noir.golden import golden_section
 from noir_lens.engine import Edit
 from noir_lens.messages import progress
 from noir_lens.recording import Recording
-from noir_lens.search import golden_section
 
 LOWEST, HIGHEST = 0.01, 20.0
 UNIT = 0.1

@@ -9,6 +9,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -47,13 +48,14 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("mask", self.mask, MASKS)
         check_choice("positions", self.positions, POSITIONS)
-        if self.rounds not in range(1, limits.MAX_ROUNDS + 1):
+        if not isinstance(self.rounds, Integral) or not 1 <= int(self.rounds) <= limits.MAX_ROUNDS:
             raise NoirLensError(
                 f"rounds={self.rounds} is out of range; use 1 to {limits.MAX_ROUNDS}."
             )
         check_whole("top_layers", self.top_layers, 1)
         for option, least in (("head_counts", 1), ("layers", 0)):
-            if (given := getattr(self, option)) is not None:  # one number, a list or an array
+            given = getattr(self, option)  # one number, a list or an array
+            if given is not None or option == "head_counts":
                 numbers = tuple(np.atleast_1d(given).tolist())
                 for number in numbers or [given]:
                     check_whole(option, number, least)
@@ -73,8 +75,6 @@ class DeepNoirDiscovery(Discovery):
     head_scores: HeadScores
     directions: tuple[Direction, ...]
     mask: str
-
-    method = "deep-noir"
 
     @property
     def layer(self) -> int | None:
@@ -96,7 +96,7 @@ class DeepNoirDiscovery(Discovery):
         return plots.magnitude_search(self.trials)
 
 
-def deep_noir(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
+def find_vector(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
     net, targets = recording.net, recording.sample_targets
     if not set(settings.layers or ()) <= set(range(net.n_layers)):
         raise NoirLensError(
@@ -104,7 +104,7 @@ def deep_noir(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
         )
     lens = recording.label_logits(recording.sample.resid)
     scores = score_heads(net, recording.sample, recording.prompts.label_ids, targets)
-    ranking = rank_layers(lens, scores, settings.lens_weight)
+    ranking = rank_layers(lens, scores, settings.lens_weight, settings.top_layers)
 
     # llama.cpp cannot add after block 0, and running there is what all positions are for.
     order = [n for n in ranking.order if n or settings.positions == "answer" or net.n_layers == 1]

@@ -22,6 +22,7 @@ class LayerRanking(Result):
     adversarial_strength: PerLayer
     """That of the layer's strongest head, in logits."""
     lens_weight: float
+    top_layers: int = 5
 
     @property
     def order(self) -> list[int]:
@@ -29,7 +30,7 @@ class LayerRanking(Result):
         return np.argsort(-self.to_frame()["score"].to_numpy(), kind="stable").tolist()
 
     def summary(self) -> str:
-        return f"the top layers are {', '.join(map(str, self.order[:5]))}."
+        return f"the top layers are {', '.join(map(str, self.order[: self.top_layers]))}."
 
     def to_frame(self) -> pd.DataFrame:
         """Both measures by layer, and their weighted, min-max normalised parts of the score."""
@@ -47,20 +48,23 @@ class LayerRanking(Result):
         )
 
     def overview(self) -> pd.DataFrame:
-        return self.to_frame().iloc[self.order[:5]]
+        return self.to_frame().iloc[self.order[: self.top_layers]]
 
     def plot(self) -> Any:
-        return plots.layer_ranking(self.to_frame())
+        return plots.layer_ranking(self.to_frame(), self.top_layers)
 
 
 def rank_layers(
-    lens: Float[np.ndarray, "example layer label"], scores: HeadScores, lens_weight: float
+    lens: Float[np.ndarray, "example layer label"],
+    scores: HeadScores,
+    lens_weight: float,
+    top_layers: int,
 ) -> LayerRanking:
     targets, examples = scores.targets, np.arange(len(lens))
     probabilities, counters = softmax(lens, axis=-1), stats.counters(lens[:, -1], targets)
     gaps = np.abs(probabilities[examples, :, targets] - probabilities[examples, :, counters])
     strongest = scores.adversarial_strength.max(-1)
-    return LayerRanking(stats.class_weights(targets) @ gaps, strongest, lens_weight)
+    return LayerRanking(stats.class_weights(targets) @ gaps, strongest, lens_weight, top_layers)
 
 
 def _min_max(values: PerLayer) -> PerLayer:

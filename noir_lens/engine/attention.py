@@ -39,7 +39,7 @@ def attend_within(
 
 
 @dataclass(frozen=True)
-class Memory:
+class Cache:
     """One layer's keys and values for one pack. An edit at the answer position changes none."""
 
     rule: AttentionRule
@@ -51,7 +51,7 @@ class Memory:
     """Which of the start, the prompt's own tokens and the replayed token the answer sees."""
 
     @classmethod
-    def of(cls, pack: Pack, rule: AttentionRule, keys: Tensor, values: Tensor) -> "Memory":
+    def of(cls, pack: Pack, rule: AttentionRule, keys: Tensor, values: Tensor) -> "Cache":
         own, answers = pack.own.to(keys.device), pack.positions[pack.answers, None].to(keys.device)
         positions = torch.arange(pack.shared + own.shape[1], device=keys.device)
         earlier = _visible(answers, positions, rule) & (positions != answers)

@@ -10,7 +10,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from noir_lens.engine.attention import Memory, attend_within
+from noir_lens.engine.attention import Cache, attend_within
 from noir_lens.engine.packing import Pack, batches, token_budget
 from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
@@ -35,7 +35,7 @@ class _Pass:
         self.net, self.rows, self.frame = net, rows, prompts.frame
         self.pack = Pack.of(prompts.tokens, net.device)
         self.embedded = net.embed(self.pack.tokens, self.pack.positions)
-        self.memories: dict[int, Memory] = {}
+        self.caches: dict[int, Cache] = {}
         self.streams: dict[int, Tensor] = {}
 
     def record(self, keep: Keep, edit: Edit) -> Trace:
@@ -50,12 +50,12 @@ class _Pass:
         net, pack, last = self.net, self.pack, self.net.n_layers - 1
         everyone, answers = torch.arange(len(stream), device=net.device), pack.answers
         first_kept = net.n_layers if keep.replay_from is None else min(keep.replay_from, last)
-        resid, heads, memories = [], [], {}
+        resid, heads, caches = [], [], {}
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             rule = net.attention_rule(layer)
             if layer >= first_kept or layer == last:
-                memories[layer] = Memory.of(pack, rule, keys, values)
+                caches[layer] = Cache.of(pack, rule, keys, values)
             if layer < last or keep.heads:
                 z = attend_within(pack, rule, queries, keys, values)
             if keep.heads:
@@ -66,7 +66,7 @@ class _Pass:
             return z
 
         def attend_from_answers(*projections: Tensor) -> Tensor:
-            return memories[last].attend(*(x[None] for x in projections))[0]
+            return caches[last].attend(*(x[None] for x in projections))[0]
 
         for layer in range(start, last + 1):
             if keep.everywhere and layer >= first_kept:
@@ -78,7 +78,7 @@ class _Pass:
         # No later block reads the other tokens, so only the answers finish the last one.
         final = net.step(last, resid.pop(), self.embedded, answers, attend_from_answers)
         resid.append(final + edit.stream.get(last + 1, torch.zeros(())).to(final))
-        self.memories |= {layer: m for layer, m in memories.items() if layer >= first_kept}
+        self.caches |= {layer: one for layer, one in caches.items() if layer >= first_kept}
         stacked = torch.stack([x.float().cpu() for x in resid], 1)
         return Trace(stacked, torch.stack(heads, 2) if heads else None)
 
@@ -146,7 +146,7 @@ class _PackedReplay(Replay):
         sizes = [len(batch.rows) for batch in self.passes]
         by_batch = (x.unflatten(0, (len(edits), -1)).split(sizes, 1) for x in projections)
         pairs = zip(self.passes, *by_batch, strict=True)
-        z = torch.cat([batch.memories[layer].attend(*qkv) for batch, *qkv in pairs], 1)
+        z = torch.cat([batch.caches[layer].attend(*qkv) for batch, *qkv in pairs], 1)
         return _stacked(list(z), [edit.z.get(layer) for edit in edits]).flatten(0, 1)
 
     @cached_property

@@ -11,7 +11,8 @@ from noir_lens.engine.plain import record_plain
 from noir_lens.engine.trace import Edit, Keep, Trace
 from noir_lens.messages import NoirLensError, first_line, notify, progress
 from noir_lens.model import Network
-from noir_lens.model.signature import in_full_precision, notes_on
+from noir_lens.model.notes import notes_on
+from noir_lens.model.signature import in_full_precision
 from noir_lens.prompts import Prompts
 
 Engine = Callable[[Network, Prompts, Keep, Edit], Trace]

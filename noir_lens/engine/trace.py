@@ -1,7 +1,7 @@
 """What a pass records, and the edits that can be tried on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -91,16 +91,29 @@ class Trace:
     def z(self) -> Float[Tensor, "example layer head d_head"]:
         return self.views[:, VIEWS.index("answer")]
 
-    def groups(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
-        assert self.replay is not None, "recorded without Keep(replay_from=...)"
-        return self.replay.run(edits)
-
     def what_if(self, edits: Sequence[Edit]) -> Float[Tensor, "edit example d_model"]:
         """The final stream at the answer position under each edit."""
         final = torch.empty(len(edits), len(self.resid), self.resid.shape[-1])
-        for rows, group in self.groups(edits):
+        for rows, group in self._groups(edits):
             final[:, rows] = group
         return final
+
+    def gradients(
+        self, edit: Edit, objective: Callable[[list[int], Tensor], Tensor]
+    ) -> list[Tensor]:
+        """The gradient of `objective(rows, final stream)` for each of an edit's tensors."""
+        leaves = [x.requires_grad_() for x in (*edit.stream.values(), *edit.z.values())]
+        totals = [torch.zeros_like(leaf) for leaf in leaves]
+        with torch.enable_grad():
+            for rows, final in self._groups([edit]):
+                # Unlike `backward`, this leaves no `.grad` on the user's weights.
+                parts = torch.autograd.grad(objective(rows, final[0]), leaves)
+                totals = [total + part for total, part in zip(totals, parts, strict=True)]
+        return totals
+
+    def _groups(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
+        assert self.replay is not None, "recorded without Keep(replay_from=...)"
+        return self.replay.run(edits)
 
     @staticmethod
     def join(parts: Iterable[tuple[Sequence[int], "Trace"]], n: int) -> "Trace":

@@ -14,11 +14,12 @@ from noir_lens.evaluation import Evaluation, evaluate_each
 from noir_lens.experiments.controls import LinearProbe, label_bias, random_like, tfidf_scores
 from noir_lens.experiments.verdicts import verdict
 from noir_lens.findings import Discovery
-from noir_lens.messages import NoirLensError, log, notify
+from noir_lens.messages import NoirLensError, check_choice, log, notify
 from noir_lens.recording import Recording
 from noir_lens.result import Result
+from noir_lens.sampling import fold_numbers, round_robin, seeded
 from noir_lens.steering import ConstantSteering
-from noir_lens.task import Task, check_task, digests, seeded
+from noir_lens.task import Task, check_task, digests
 
 ROWS = ("unsteered", "bias", "random", "deep-noir", "relay", "probe", "tf-idf")
 _FEWEST_BALANCED = 60
@@ -55,11 +56,11 @@ class Comparison(Result):
 
     def accuracy(self, row: str) -> float:
         """A row's balanced accuracy, averaged over the folds."""
-        return float(np.mean([fold.balanced_accuracy for fold in self.evaluations[row]]))
+        return float(np.mean([fold.balanced_accuracy for fold in self._folds(row)]))
 
     def p_value(self, row: str, against: str = "bias") -> float:
         """McNemar's two-sided test of two rows."""
-        first, second = (np.stack([e.correct for e in self.evaluations[r]]) for r in (row, against))
+        first, second = (np.stack([e.correct for e in self._folds(r)]) for r in (row, against))
         return stats.mcnemar(first, second, self.targets)
 
     @property
@@ -98,6 +99,10 @@ class Comparison(Result):
 
     def plot(self) -> Any:
         return plots.comparison(self.to_frame(), stats.chance(self.targets))
+
+    def _folds(self, row: str) -> tuple[Evaluation, ...]:
+        check_choice("row", row, self.evaluations)
+        return self.evaluations[row]
 
 
 def compare(
@@ -177,7 +182,7 @@ def held_out_sample(rest: Task, at_most: int, seed: int) -> Task:
     """A class-balanced sample of what a split left. Says how many examples it has."""
     sample, how = rest.balanced(at_most, seed), "balanced by class"
     if len(sample) < min(_FEWEST_BALANCED, at_most // 2, len(rest) // 2):
-        sample = rest[stats.round_robin(rest.targets, at_most, seeded(seed))]
+        sample = rest[round_robin(rest.targets, at_most, seeded(seed))]
         how = "with classes weighted equally. One is rare, so cross-validation would tell more"
     notify(f"Scoring {len(sample)} of the {len(rest)} held-out examples, {how}.")
     return sample
@@ -224,16 +229,16 @@ def _score(model: Any, fits: Sequence[_Fit], held_out: Task) -> dict[str, tuple[
         probe_scores[:, rows] = [fit.probe.scores(trace) for fit in fits]
 
     def outside_the_model(scores: np.ndarray) -> Evaluation:
-        shared = {name: getattr(plain, name) for name in ("classes", "targets", "class_shares")}
+        shared = {name: getattr(unsteered, name) for name in ("classes", "targets", "class_shares")}
         return Evaluation(logits=scores, **shared)
 
     log.info(f"Scoring {len(held_out)} held-out examples.")
     steerings = [fit.random for fit in fits] + [f.found[m].steering for m in METHODS for f in fits]
-    plain, *steered = evaluate_each(model, held_out, [None, *steerings], observer=read_probes)
+    unsteered, *steered = evaluate_each(model, held_out, [None, *steerings], observer=read_probes)
     n = len(fits)
     rows = [
-        [plain] * n,
-        [outside_the_model(plain.logits - fit.bias) for fit in fits],
+        [unsteered] * n,
+        [outside_the_model(unsteered.logits - fit.bias) for fit in fits],
         *(steered[start : start + n] for start in range(0, len(steered), n)),
         [outside_the_model(scores) for scores in probe_scores],
         [outside_the_model(tfidf_scores(fit.train, held_out)) for fit in fits],
@@ -248,7 +253,7 @@ def _partition(task: Task, folds: int, seed: int) -> list[np.ndarray]:
             f"Too few examples for {folds} fold(s): the rarest class has {rarest}; "
             "use fewer folds or add examples."
         )
-    numbers = stats.fold_numbers(task.targets, folds, seeded(seed), digests(task.texts))
+    numbers = fold_numbers(task.targets, folds, seeded(seed), digests(task.texts))
     return [np.flatnonzero(numbers == fold) for fold in range(folds)]
 
 

@@ -10,8 +10,9 @@ from noir_lens import stats
 from noir_lens.engine import Trace
 from noir_lens.recording import Recording
 from noir_lens.ridge import Ridge, Standardiser, fit_ridge
+from noir_lens.sampling import seeded
 from noir_lens.steering import ConstantSteering, constant_steering
-from noir_lens.task import Task, seeded
+from noir_lens.task import Task
 
 
 def label_bias(recording: Recording) -> Float[np.ndarray, " label"]:

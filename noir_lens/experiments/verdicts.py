@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from noir_lens import stats
-from noir_lens.result import sentence
+from noir_lens.messages import sentence
 
 NAMES = {"deep-noir": "Deep Noir", "relay": "the relay"}
 _LEVEL, _Z = 0.01, 2.576

@@ -9,10 +9,10 @@ from noir_lens.model.huggingface import HuggingFace
 from noir_lens.model.network import Network
 from noir_lens.model.steerable import Steerable
 
-__all__ = ["Network", "Steerable", "network", "steerable"]
+__all__ = ["Network", "Steerable", "as_network", "as_steerable"]
 
 
-def network(model: Any) -> Network:
+def as_network(model: Any) -> Network:
     """A TransformerLens model, ready to be looked into."""
     # Classes are matched by name, since TransformerLens is slow to import and 4.0 lacks one.
     ancestry = {kind.__name__ for kind in type(model).__mro__}
@@ -26,10 +26,10 @@ def network(model: Any) -> Network:
     )
 
 
-def steerable(model: Any) -> Steerable:
+def as_steerable(model: Any) -> Steerable:
     """Any model that a steering can be applied to, a plain Hugging Face one included."""
     is_plain = not hasattr(model, "cfg") and _is_decoder(model)
-    return HuggingFace(model) if is_plain else network(model)
+    return HuggingFace(model) if is_plain else as_network(model)
 
 
 def _is_decoder(model: Any) -> bool:

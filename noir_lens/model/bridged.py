@@ -24,10 +24,6 @@ class Bridged(Network):
                 "load it with noir_lens.load_model(name, load_in_4bit=True)."
             )
 
-    @property
-    def embedding(self) -> Float[Tensor, "vocab d_embed"]:
-        return self.model.embed.W_E
-
     def modules(self) -> list[nn.Module]:
         return list(nn.ModuleList([self.model, self.model.original_model]).modules())
 

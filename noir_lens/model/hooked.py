@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -12,10 +12,6 @@ from noir_lens.model.steerable import CallHook
 
 
 class Hooked(Network):
-    @property
-    def embedding(self) -> Float[Tensor, "vocab d_model"]:
-        return self.model.embed.W_E
-
     def on_call(self, hook: CallHook) -> RemovableHandle:
         def call(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
             cache = kwargs.get("past_kv_cache_entry")

@@ -71,6 +71,10 @@ class Network(Steerable):
         """Apply rotary positions, unless `_call_block` has."""
         return vectors
 
+    @property
+    def embedding(self) -> Float[Tensor, "vocab d_embed"]:
+        return self.model.embed.W_E
+
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         return self.model(tokens, attention_mask=torch.ones_like(tokens))
 

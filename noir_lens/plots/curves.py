@@ -41,7 +41,7 @@ def crystallization(curves: Curves) -> go.Figure:
     spread = "" if low == high else f"; the crystallization layer's (shaded) is {low} to {high}"
     drawn = _panels(
         f"The decision {when(curves.layer)}",
-        f"{theme.plain(curves.name, 56)}. Bands are 95% intervals{spread}.",
+        f"{theme.escaped(curves.name, 56)}. Bands are 95% intervals{spread}.",
         "P(right label), among the labels",
         legend_rows=1 + (3 < len(labels) <= _MOST_COLOURED_CLASSES),
     )
@@ -51,7 +51,7 @@ def crystallization(curves: Curves) -> go.Figure:
             _add_line(drawn, curves.line(measure), theme.BLUE, f"Mean of {len(labels)} classes")
             continue
         for i, label in enumerate(labels):
-            name = f"Label: {theme.plain(label, 20)}"
+            name = f"Label: {theme.escaped(label, 20)}"
             _add_line(drawn, curves.line(measure, label), theme.colour(i), name)
     _add_line(drawn, curves.line("auroc"), theme.INK, "Said (lens)", showlegend=True)
     probe = curves.line("probe_auroc")
@@ -70,7 +70,7 @@ def crystallization_side_by_side(several: Sequence[Curves], subtitle: str) -> go
     relative = len({curves.n_layers for curves in several}) > 1
     drawn = _panels(
         "Where the decision crystallizes",
-        f"{theme.plain(subtitle, 44)}{'. ' * bool(subtitle)}Dashed: the crystallization layer. "
+        f"{theme.escaped(subtitle, 44)}{'. ' * bool(subtitle)}Dashed: the crystallization layer. "
         "Dotted: a linear probe. Bands are 95% intervals.",
         "Balanced accuracy (0 to 1)",
         legend_rows=(len(several) + 1) // 2,
@@ -79,7 +79,7 @@ def crystallization_side_by_side(several: Sequence[Curves], subtitle: str) -> go
         colour, layer = theme.colour(i), curves.layer
         # Layer 0 is read after the first block, so it is already 1 / n_layers deep.
         shift, scale = (1, curves.n_layers) if relative else (0, 1)
-        name = f"{theme.plain(curves.name)} ({'never' if layer is None else f'layer {layer}'})"
+        name = f"{theme.escaped(curves.name)} ({'never' if layer is None else f'layer {layer}'})"
         for measure in ("accuracy", "centred_accuracy", "auroc", "probe_auroc"):
             line, dash = curves.line(measure), "dot" if measure == "probe_auroc" else "solid"
             line = line.assign(layer=(line["layer"] + shift) / scale)

@@ -4,9 +4,19 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from noir_lens.plots.theme import BLUE, GREEN, GREY, INK, RED, colour, figure, plain
+from noir_lens.plots.theme import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    METHOD_COLOURS,
+    RED,
+    colour,
+    escaped,
+    figure,
+)
 
-_METHODS = {"unsteered": GREY, "bias": GREY, "deep-noir": BLUE, "relay": RED}
+_METHODS = {"unsteered": GREY, "bias": GREY, **METHOD_COLOURS}
 _GAIN = "Gain in held-out balanced accuracy (points)"
 _INTERVAL = "Means, with 95% intervals where there are several runs"
 _DASHES = ("dot", "dash", "dashdot", "longdash")
@@ -16,14 +26,16 @@ def gains(table: pd.DataFrame) -> go.Figure:
     """Each `method`'s `gain`, from `low` to `high`."""
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=150 + 30 * len(table))
     colours = [_METHODS.get(method, INK) for method in table["method"]]
-    drawn.add_trace(_gain_points(table, table["method"].map(plain), colours, showlegend=False))
+    drawn.add_trace(_gain_points(table, table["method"].map(escaped), colours, showlegend=False))
     return _gain_axes(drawn)
 
 
 def study_gains(table: pd.DataFrame) -> go.Figure:
     """The same, with a line of the figure for each `model` and `task`."""
     pairs = zip(table["model"], table["task"], strict=True)
-    names = pd.Series([f"{plain(m.rpartition('/')[2])}, {plain(t)}" for m, t in pairs], table.index)
+    names = pd.Series(
+        [f"{escaped(m.rpartition('/')[2])}, {escaped(t)}" for m, t in pairs], table.index
+    )
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=190 + 40 * names.nunique())
     for method, rows in table.groupby("method"):
         drawn.add_trace(_gain_points(rows, names[rows.index], _METHODS[str(method)], name=method))
@@ -80,7 +92,7 @@ def vulnerability(table: pd.DataFrame) -> go.Figure:
         overall = {"x": rows["scale"], "y": rows["vulnerability"], "mode": "lines+markers"}
         drawn.add_scatter(**overall, **style, row=1, col=1)
         for column, dash in zip(by_class if len(rows) > 1 else (), _DASHES, strict=False):
-            name, line = f"{method}, {plain(column[2:], 16)}", {"width": 1, "dash": dash}
+            name, line = f"{method}, {escaped(column[2:], 16)}", {"width": 1, "dash": dash}
             thin = {"mode": "lines", "line": line | {"color": shade}, "name": name}
             drawn.add_scatter(x=rows["scale"], y=rows[column], **thin, row=1, col=1)
         trade = {"x": rows["vulnerability"], "y": 100 * rows["accuracy"], "mode": "markers"}

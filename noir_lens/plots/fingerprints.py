@@ -55,7 +55,7 @@ def topology(maps: Maps, name: str, control_auroc: float) -> go.Figure:
     """The three maps, one above the other."""
     drawn = theme.figure(
         "Correction topology",
-        f"{theme.plain(name, 60)}. Gains are cross-validated; "
+        f"{theme.escaped(name, 60)}. Gains are cross-validated; "
         f"the bias control's AUROC is {control_auroc:.2f}.",
         panels=[title for title, _, _ in _MAPS.values()],
         rows=len(_MAPS),
@@ -69,20 +69,20 @@ def topology(maps: Maps, name: str, control_auroc: float) -> go.Figure:
 
 def fingerprint(model: str, columns: Sequence[Column]) -> go.Figure:
     """A column for each of one model's tasks, by layer and head."""
-    title = f"The fingerprint of {theme.plain(model, 60)}"
+    title = f"The fingerprint of {theme.escaped(model, 60)}"
     return _columns(title, _NOTES, columns, relative=False)
 
 
 def side_by_side(task: str, columns: Sequence[Column], mismatches: Sequence[str]) -> go.Figure:
     """A column for each model. Head numbers mean nothing across models, so heads are sorted."""
-    title = f"Architecture fingerprints on {theme.plain(task)}"
+    title = f"Architecture fingerprints on {theme.escaped(task)}"
     return _columns(title, _caution(mismatches) or _NOTES, columns, relative=True)
 
 
 def profiles(task: str, table: pd.DataFrame, mismatches: Sequence[str]) -> go.Figure:
     """From a table of `model`, `measure`, `depth`, `value`, `low` and `high`."""
     drawn = theme.figure(
-        f"Profiles by relative depth on {theme.plain(task)}",
+        f"Profiles by relative depth on {theme.escaped(task)}",
         _caution(mismatches) or _BANDS,
         panels=[title for title, _, _ in _PROFILES.values()],
         **_five_panels(height=620, horizontal_spacing=0.09, vertical_spacing=0.2),
@@ -90,7 +90,7 @@ def profiles(task: str, table: pd.DataFrame, mismatches: Sequence[str]) -> go.Fi
     for place, (measure, (_, unit, factor)) in zip(_PLACES, _PROFILES.items(), strict=True):
         lines = table[table["measure"] == measure].groupby("model", sort=False)
         for i, (model, line) in enumerate(lines):
-            name = theme.plain(model, 26)
+            name = theme.escaped(model, 26)
             value, low, high = factor * line[["value", "low", "high"]].to_numpy().T
             shade = theme.band(line["depth"], low, high, theme.colour(i), legendgroup=name)
             legend = {"name": name, "legendgroup": name, "showlegend": measure == "lens"}
@@ -110,7 +110,7 @@ def correlations(
     models = list(next(iter(matrices.values())).index)
     letters = [chr(ord("A") + i) for i in range(len(models))]
     drawn = theme.figure(
-        f"How alike the profiles are on {theme.plain(task)}",
+        f"How alike the profiles are on {theme.escaped(task)}",
         _caution(mismatches)
         or "Spearman's rank correlation over relative depth: 1 is the same order.",
         panels=[title for title, _, _ in _PROFILES.values()],
@@ -124,7 +124,9 @@ def correlations(
         cells = {"text": text, "texttemplate": "%{text}", "hoverinfo": "skip", "xgap": 1, "ygap": 1}
         z = np.nan_to_num(values)
         drawn.add_heatmap(z=z, x=letters, y=letters, **scale, **cells, **place)
-    key = [f"<b>{a}</b>  {theme.plain(name, 28)}" for a, name in zip(letters, models, strict=True)]
+    key = [
+        f"<b>{a}</b>  {theme.escaped(name, 28)}" for a, name in zip(letters, models, strict=True)
+    ]
     corner = {"x": 0.71, "xanchor": "left", "y": 1, "yanchor": "top"}
     drawn.add_annotation(
         text="<br>".join(key), align="left", showarrow=False, xref="paper", yref="paper", **corner
@@ -139,7 +141,7 @@ def _five_panels(**grid: Any) -> dict[str, Any]:
 
 
 def _caution(mismatches: Sequence[str]) -> str:
-    names = theme.plain(", ".join(mismatches), 90)
+    names = theme.escaped(", ".join(mismatches), 90)
     return f"<b>Made with different settings:</b> {names}." if mismatches else ""
 
 
@@ -150,7 +152,7 @@ def _columns(title: str, subtitle: str, columns: Sequence[Column], relative: boo
     drawn = theme.figure(
         title,
         subtitle,
-        panels=[f"<b>{theme.plain(column.title, room)}</b>" for column in columns],
+        panels=[f"<b>{theme.escaped(column.title, room)}</b>" for column in columns],
         rows=_ROWS,
         cols=count,
         height=800,

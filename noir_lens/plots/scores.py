@@ -19,7 +19,6 @@ _ROW_NAMES = {
     "probe": "Linear probe",
     "tf-idf": "TF-IDF, no model",
 }
-_METHOD_COLOURS = {"deep-noir": theme.BLUE, "relay": theme.RED}
 _MOST_LABELS_WITH_COUNTS = 20
 
 
@@ -31,7 +30,7 @@ def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
         height=140 + 32 * len(table),
     )
     for place, row in enumerate(table.itertuples()):
-        colour = _METHOD_COLOURS.get(row.method, theme.GREY)
+        colour = theme.METHOD_COLOURS.get(row.method, theme.GREY)
         score, low, high = 100 * row.balanced_accuracy, 100 * row.low, 100 * row.high
         drawn.add_scatter(
             x=[score],
@@ -51,7 +50,7 @@ def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
     )
     lowest = 100 * min(chance, table["low"].min())
     drawn.update_xaxes(title="Balanced accuracy (%)", range=[lowest - 3, 101])
-    names = [_ROW_NAMES.get(method) or theme.plain(method) for method in table["method"]]
+    names = [_ROW_NAMES.get(method) or theme.escaped(method) for method in table["method"]]
     drawn.update_yaxes(theme.named_axis("", names), range=[len(table) - 0.5, -0.5])
     return drawn.update_layout(showlegend=False, margin={"r": 140, "t": 90})
 
@@ -73,7 +72,7 @@ def confusion(counts: pd.DataFrame) -> go.Figure:
         zmax=100,
         colorbar=theme.colour_bar(drawn, "% of the label's examples"),
     )
-    names = [theme.plain(label, 24) for label in counts.index]
+    names = [theme.escaped(label, 24) for label in counts.index]
     drawn.update_xaxes(theme.named_axis("Answer", names), mirror=True, autotickangles=[0, -45])
     drawn.update_yaxes(theme.named_axis("True label", names), mirror=True, showgrid=False)
     return drawn.update_yaxes(autorange="reversed")
@@ -90,7 +89,7 @@ def margins(unsteered: Float[np.ndarray, " example"], labels: Sequence[str]) -> 
         drawn.add_scatter(
             x=unsteered[rows].tolist(),
             meta={"rows": rows},
-            name=f"Label: {theme.plain(label, 20)}",
+            name=f"Label: {theme.escaped(label, 20)}",
             mode="markers",
             marker={"size": 8, "opacity": 0.75},
         )

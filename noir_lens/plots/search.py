@@ -14,12 +14,12 @@ _PANELS_PER_ROW = 5
 _PANEL_HEIGHT, _PANEL_GAP = 210, 60
 
 
-def layer_ranking(table: pd.DataFrame) -> go.Figure:
-    """Each `layer`'s `score`, as its `lens_part` and `head_part`. The top five are numbered."""
+def layer_ranking(table: pd.DataFrame, top: int) -> go.Figure:
+    """Each `layer`'s `score`, as its `lens_part` and `head_part`. The `top` few are numbered."""
     drawn = theme.figure("Layer ranking", "Each part is scaled over the layers, then weighted.")
     for part, name in (("lens_part", "Lens gap"), ("head_part", "Adversarial-head strength")):
         drawn.add_bar(x=table["layer"], y=table[part], name=name)
-    for rank, row in enumerate(table.nlargest(5, "score").itertuples(), 1):
+    for rank, row in enumerate(table.nlargest(top, "score").itertuples(), 1):
         drawn.add_annotation(text=f"#{rank}", x=row.layer, y=row.score, yshift=9, showarrow=False)
     drawn.update_xaxes(theme.counting_axis("Layer", len(table), 32))
     drawn.update_yaxes(title="Score (0 to 1)", range=[0, 1.08])
@@ -70,7 +70,7 @@ def vectors(by_hook: Mapping[str, Float[np.ndarray, " d_model"]]) -> go.Figure:
     """The coordinates of each vector that a steering adds."""
     drawn = theme.figure("What the steering adds to the residual stream", height=340)
     for hook, vector in by_hook.items():
-        drawn.add_scatter(y=vector, name=theme.plain(hook), mode="lines", line_width=1)
+        drawn.add_scatter(y=vector, name=theme.escaped(hook), mode="lines", line_width=1)
     drawn.update_xaxes(title="Coordinate of the residual stream")
     return drawn.update_yaxes(title="Added (units of the stream)").update_layout(showlegend=True)
 
@@ -104,4 +104,6 @@ def _chosen_star(trial: pd.Series) -> go.Scatter:
 
 def _direction(trial: pd.Series) -> str:
     way = "towards" if trial["sign"] > 0 else "away from"
-    return f"heads {theme.plain(list(trial['heads']), 24)} {way} {theme.plain(trial['label'], 20)}"
+    return (
+        f"heads {theme.escaped(list(trial['heads']), 24)} {way} {theme.escaped(trial['label'], 20)}"
+    )

@@ -15,8 +15,9 @@ WIDTH = 830
 
 # Okabe and Ito's colours, which stay distinct under colour blindness, less their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-BLUE, RED, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
+BLUE, RED, GREEN, _, ORANGE, SKY, _ = COLOURS
 INK, GREY, GRID = "#222222", "#6B6B6B", "#E9E9E9"
+METHOD_COLOURS = {"deep-noir": BLUE, "relay": RED}
 SEQUENTIAL = ("#FFFFFF", "#A9D3EE", BLUE, "#02304D")
 PALE = ("#FFFFFF", SKY)
 """For cells with text on them."""
@@ -51,7 +52,7 @@ _LAYOUT = {
 _ENTITIES = {ord(character): f"&#{ord(character)};" for character in "&<>$%"}
 
 
-def plain(text: object, most: int = 40) -> str:
+def escaped(text: object, most: int = 40) -> str:
     """A user's text, on one line of at most `most` characters, that plotly shows as typed."""
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
     return (shown if len(shown) <= most else f"{shown[: most - 1]}…").translate(_ENTITIES)
@@ -68,7 +69,7 @@ def figure(
 ) -> go.Figure:
     """An empty figure in the theme, with a subplot for each title in `panels`, row by row.
 
-    `grid` goes to plotly's `make_subplots`. Put any text of a user's through `plain` first.
+    `grid` goes to plotly's `make_subplots`. Put any text of a user's through `escaped` first.
     """
     grid.setdefault("cols", math.ceil(max(len(panels), 1) / rows))
     drawn = make_subplots(rows=rows, subplot_titles=list(panels), **grid)
@@ -150,10 +151,8 @@ def add_head_map(
     panel.yaxis.update(counting_axis("Head", values.shape[1]), mirror=True, showgrid=False)
 
 
-def outline_heads(
-    drawn: go.Figure, heads: Sequence[tuple[int, int]], *, row: int = 1, col: int = 1
-) -> None:
+def outline_heads(drawn: go.Figure, heads: Sequence[tuple[int, int]], col: int) -> None:
     """Draw a box round each (layer, head) of a panel's map."""
     for layer, head in heads:
         corners = {"x0": layer - 0.5, "x1": layer + 0.5, "y0": head - 0.5, "y1": head + 0.5}
-        drawn.add_shape(type="rect", **corners, line={"color": INK, "width": 2}, row=row, col=col)
+        drawn.add_shape(type="rect", **corners, line={"color": INK, "width": 2}, row=1, col=col)

@@ -28,7 +28,7 @@ def prompt_lens(
     heights = [_CURVE_HEIGHT, max(_ROW_HEIGHT * n_layers, 150)]
     drawn = theme.figure(
         f"The answer {when(layer)}",
-        f"The logit lens on {theme.plain(name, 64)}, for one prompt.",
+        f"The logit lens on {theme.escaped(name, 64)}, for one prompt.",
         panels=["The labels, at the last position", "The likeliest next token (· is a space)"],
         rows=2,
         height=sum(heights) + _GAP + _FRAME_HEIGHT,
@@ -36,7 +36,7 @@ def prompt_lens(
         vertical_spacing=_GAP / (sum(heights) + _GAP),
     )
     for label, values in probabilities.items():
-        drawn.add_scatter(y=values, name=f"Label: {theme.plain(label, 20)}", mode="lines+markers")
+        drawn.add_scatter(y=values, name=f"Label: {theme.escaped(label, 20)}", mode="lines+markers")
     if layer is not None:
         mark_layer(drawn, layer, row=1, col=1)
     drawn.update_xaxes(theme.counting_axis("Layer", n_layers, 32), row=1)
@@ -64,4 +64,4 @@ def prompt_lens(
 
 
 def _visible(token: str, most: int) -> str:
-    return theme.plain(token.replace(" ", "·"), most)
+    return theme.escaped(token.replace(" ", "·"), most)

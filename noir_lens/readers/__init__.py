@@ -11,10 +11,9 @@ from noir_lens.readers.cells import column_texts
 from noir_lens.readers.columns import choose_text, choose_text_and_label
 from noir_lens.readers.labels import label_words
 from noir_lens.readers.sources import read_table, source_name
-from noir_lens.readers.writing import table_text, write_table
 from noir_lens.task import Task, checked_texts
 
-__all__ = ["BUILT_IN_TEMPLATES", "load_task", "load_texts", "table_text", "write_table"]
+__all__ = ["BUILT_IN_TEMPLATES", "load_task", "load_texts"]
 
 BUILT_IN_TEMPLATES = {
     "spam": "Message: {text}\nQuestion: Is this message spam or ham?\nAnswer:",

@@ -14,13 +14,14 @@ from noir_lens.readers.huggingface import with_class_names
 
 def read_parquet(path: Path) -> pd.DataFrame:
     """The table, with class names if Hugging Face wrote the file."""
-    arrow, parquet = import_extra("pyarrow", "hooked"), import_extra("pyarrow.parquet", "hooked")
+    from pyarrow import ArrowException, parquet
+
     try:
         with parquet.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_size(f"Unpacked, {path}", sum(group.total_byte_size for group in groups))
             table = file.read()
-    except (arrow.ArrowException, OSError) as error:
+    except (ArrowException, OSError) as error:
         raise _damaged(path, "Parquet file", error) from error
     described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})

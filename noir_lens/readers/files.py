@@ -34,7 +34,7 @@ def read_texts(paths: list[Path]) -> list[str]:
 def _decode(path: Path) -> tuple[str, bool]:
     """The text, and whether it was in Windows-1252."""
     content = path.read_bytes()
-    # Spam looks like noise to the detector, so noise must not rule UTF-8 out.
+    # Spam looks like noise to the detector, whose own best match would then misread valid UTF-8.
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError, first_line, import_extra, listing, notify
+from noir_lens.messages import NoirLensError, first_line, listing, notify
 from noir_lens.readers.files import check_size
 
 PREFIX = "hf:"
@@ -32,15 +32,18 @@ def read_data_set(data: Any) -> pd.DataFrame:
 
 
 def read_saved_data_set(folder: Path) -> pd.DataFrame:
-    return read_data_set(import_extra("datasets", "hooked").load_from_disk(str(folder)))
+    from datasets import load_from_disk
+
+    return read_data_set(load_from_disk(str(folder)))
 
 
 def download_data_set(source: str) -> pd.DataFrame:
     """The table at `hf:NAME`, `hf:NAME:CONFIG` or `hf:NAME:CONFIG:SPLIT`."""
+    from datasets import load_dataset_builder
+
     name, config, split, *_ = [*source.removeprefix(PREFIX).split(":", 2), "", ""]
-    datasets = import_extra("datasets", "hooked")
     try:
-        builder = datasets.load_dataset_builder(name, config or None, **_no_remote_code(datasets))
+        builder = load_dataset_builder(name, config or None)
         check_size(source, builder.info.download_size or 0)
         builder.download_and_prepare()
         data = builder.as_dataset(split or None)
@@ -60,11 +63,6 @@ def with_class_names(table: pd.DataFrame, names: dict[str, list[str] | None]) ->
         if words and column in table:
             table[column] = table[column].map(dict(enumerate(words)))
     return table
-
-
-def _no_remote_code(datasets: Any) -> dict[str, bool]:
-    """Before version 4, `datasets` would offer to run a script from the data set's repository."""
-    return {"trust_remote_code": False} if int(datasets.__version__.split(".")[0]) < 4 else {}
 
 
 def _choose_split(splits: Collection[str]) -> str:

@@ -19,7 +19,6 @@ from torch import Tensor
 from noir_lens import stats
 from noir_lens.engine import Edit
 from noir_lens.findings import Discovery
-from noir_lens.heads import gradients
 from noir_lens.messages import NoirLensError
 from noir_lens.recording import Recording
 from noir_lens.relay.reader import cross_validated_reader
@@ -35,8 +34,6 @@ _EVIDENCE = 4.0  # nats over all examples that the model's own margin must earn 
 class RelayDiscovery(Discovery):
     steering: RelaySteering
 
-    method = "relay"
-
     @property
     def heads(self) -> list[tuple[int, int]]:
         """The (layer, head) pairs that are read, best first."""
@@ -51,7 +48,7 @@ class RelayDiscovery(Discovery):
         return self.steering.plot()
 
 
-def relay(recording: Recording) -> RelayDiscovery:
+def fit_relay(recording: Recording) -> RelayDiscovery:
     rows, targets = recording.sample_rows, recording.sample_targets
     last = recording.net.n_layers - 1
     if not last:
@@ -60,7 +57,7 @@ def relay(recording: Recording) -> RelayDiscovery:
         )
     reader, unseen_scores = cross_validated_reader(recording)
     scores, directions = unseen_scores[rows], _label_directions(recording)
-    unsteered = recording.label_logits(recording.sample.resid[:, -1])
+    unsteered = recording.unsteered
 
     def replay(biases: Tensor) -> np.ndarray:
         return recording.what_if([Edit({last: write}) for write in (wanted - biases) @ directions])
@@ -120,7 +117,7 @@ def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:
             return (net.logits(final, label_ids) @ contrast).sum()
 
         nudge = Edit({net.n_layers - 1: torch.zeros(net.d_model)})
-        return gradients(recording.sample, nudge, total)[0] / len(recording.sample_rows)
+        return recording.sample.gradients(nudge, total)[0] / len(recording.sample_rows)
 
     with net.evaluating():
         slopes = torch.stack([mean_gradient(contrast) for contrast in centring[:-1]]).double()

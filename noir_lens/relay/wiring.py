@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from noir_lens import plots
-from noir_lens.answers import AnswerFinder
+from noir_lens.answer_positions import AnswerFinder
 from noir_lens.engine import VIEWS, Edit, Trace, view_weights
 from noir_lens.messages import NoirLensError
 from noir_lens.model import Steerable
@@ -32,6 +32,7 @@ class RelaySteering(Steering):
     magnitude: float
     """In logits."""
 
+    method = "relay"
     reads_heads = True
 
     @property
@@ -48,6 +49,11 @@ class RelaySteering(Steering):
 
     def edit(self, trace: Trace) -> Edit:
         return Edit({self.layer: self._write(self.reader.score(trace.views))})
+
+    def scaled(self, scale: float) -> "RelaySteering":
+        """The bias is taken off even at scale 0, so the new `relative_norm` is only an estimate."""
+        norm = scale * self.relative_norm
+        return replace(self, magnitude=scale * self.magnitude, relative_norm=norm)
 
     def summary(self) -> str:
         if not self.relative_norm:

@@ -5,7 +5,7 @@ from noir_lens.experiments.fingerprints.across_models import (
     compare_fingerprints,
 )
 from noir_lens.experiments.fingerprints.one_model import Fingerprint, fingerprint
-from noir_lens.experiments.fingerprints.runs import Run
+from noir_lens.experiments.fingerprints.one_run import Run
 from noir_lens.experiments.fingerprints.topology import Topology, correction_topology
 
 __all__ = [

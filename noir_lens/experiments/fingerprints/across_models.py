@@ -11,8 +11,8 @@ import pandas as pd
 
 from noir_lens import storage
 from noir_lens.experiments.fingerprints.one_model import Fingerprint
+from noir_lens.experiments.fingerprints.one_run import Run
 from noir_lens.experiments.fingerprints.profiles import MEASURES, depths, profile, rank_correlation
-from noir_lens.experiments.fingerprints.runs import Run
 from noir_lens.messages import NoirLensError, check_choice, listing
 from noir_lens.plots import fingerprints as plots
 from noir_lens.result import Result

@@ -19,7 +19,6 @@ from noir_lens import stats
 from noir_lens.deep_noir.directions import masked_directions
 from noir_lens.deep_noir.magnitudes import HIGHEST, LOWEST, Trier
 from noir_lens.engine import Edit
-from noir_lens.heads import gradients
 from noir_lens.messages import NoirLensError
 from noir_lens.recording import Recording
 from noir_lens.task import Task
@@ -43,7 +42,7 @@ def head_gains(recording: Recording, magnitude: float) -> Float[np.ndarray, "lay
 
 def control_auroc(recording: Recording) -> float:
     """The bias control's AUROC, taken as the gains are."""
-    return float(_auroc_within_folds(recording, _unsteered(recording)))
+    return float(_auroc_within_folds(recording, recording.unsteered))
 
 
 def check_measurable(train: Task, magnitude: float) -> None:
@@ -66,7 +65,7 @@ def logit_slopes(recording: Recording) -> Float[Tensor, "layer example label d_m
             return net.logits(final, (label_ids[0], label_id)).diff().sum()
 
         nudges = {layer + 1: torch.zeros_like(slopes[0, :, 0]) for layer in range(net.n_layers)}
-        return torch.stack(gradients(recording.sample, Edit(nudges), lead))
+        return torch.stack(recording.sample.gradients(Edit(nudges), lead))
 
     with net.evaluating():
         for label in range(1, len(label_ids)):
@@ -82,7 +81,7 @@ def head_edits(
 ) -> list[Edit]:
     """An edit for each head of a layer, in which every example has the vector of its fold."""
     net, targets, folds = recording.net, recording.sample_targets, recording.sample_folds
-    logits, trier = _unsteered(recording), Trier(recording, {})
+    logits, trier = recording.unsteered, Trier(recording, {})
     single_heads = {layer: [(head,) for head in range(net.n_heads)]}
     additions = torch.zeros(net.n_heads, len(targets), net.d_model)
     for fold in np.unique(folds):
@@ -96,10 +95,6 @@ def head_edits(
         for i in forecast.argsort(kind="stable"):  # each head's best is written last
             additions[directions[i].heads[0], ~others] = vectors[i]
     return [Edit({layer + 1: addition}) for addition in additions]
-
-
-def _unsteered(recording: Recording) -> Float[np.ndarray, "example label"]:
-    return recording.label_logits(recording.sample.resid[:, -1])
 
 
 def _auroc_within_folds(recording: Recording, logits: stats.Logits) -> stats.Scores:

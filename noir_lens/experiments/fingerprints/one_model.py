@@ -12,8 +12,8 @@ import pandas as pd
 
 from noir_lens import __version__
 from noir_lens.experiments.fingerprints.gains import MAGNITUDE, check_measurable
+from noir_lens.experiments.fingerprints.one_run import CURVES, Run
 from noir_lens.experiments.fingerprints.profiles import MEASURES, rank_correlation
-from noir_lens.experiments.fingerprints.runs import CURVES, Run
 from noir_lens.experiments.fingerprints.topology import Topology
 from noir_lens.messages import NoirLensError, check_choice, listing, log, progress
 from noir_lens.plots import fingerprints as plots

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.stats import spearmanr
 
-from noir_lens.experiments.fingerprints.runs import CURVES, Run
+from noir_lens.experiments.fingerprints.one_run import CURVES, Run
 from noir_lens.experiments.fingerprints.topology import MAPS
 
 MEASURES = (*CURVES, *MAPS)

@@ -17,9 +17,9 @@ from noir_lens.experiments.fingerprints.gains import (
 from noir_lens.heads import HeadScores, score_heads
 from noir_lens.plots import fingerprints as plots
 from noir_lens.recording import Recording, record
-from noir_lens.relay import RelayDiscovery, relay
+from noir_lens.relay import RelayDiscovery, fit_relay
 from noir_lens.result import Result
-from noir_lens.task import Task
+from noir_lens.task import Task, check_task
 
 MAPS = ("attribution", "gain", "reads")
 PerHead = Float[np.ndarray, "layer head"]
@@ -102,9 +102,10 @@ def correction_topology(
 
     `magnitude` is that of the steering along each head, in tenths of the stream's norm.
     """
+    check_task(train)
     check_measurable(train, magnitude)
     recording = recording or record(model, train, seed=seed)
     recording.check_fits(model, train)
     label_ids, targets = recording.prompts.label_ids, recording.sample_targets
     scores = score_heads(recording.net, recording.sample, label_ids, targets)
-    return Topology.of(recording, scores, relay(recording), magnitude)
+    return Topology.of(recording, scores, fit_relay(recording), magnitude)

@@ -1,12 +1,12 @@
-"""The experiments of the Deep Noir paper, one to a file.
+"""The experiments of the Deep Noir paper: baselines, ablations, washout, the audit, reasoning.
 
 Each draws `folds` disjoint train sets from a task, as `compare` does, and scores all of them on
 one balanced sample of the rest.
 """
 
 from noir_lens.experiments.paper.ablations import Ablations, ablate
+from noir_lens.experiments.paper.auditing import audit
 from noir_lens.experiments.paper.baselines import compare_baselines
-from noir_lens.experiments.paper.injection import audit
 from noir_lens.experiments.paper.reasoning import compare_on_questions
 from noir_lens.experiments.paper.variants import Variants
 from noir_lens.experiments.paper.vulnerability import Audit

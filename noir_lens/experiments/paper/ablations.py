@@ -7,20 +7,21 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.deep_noir import Settings, deep_noir
+from noir_lens.deep_noir import Settings, find_vector
 from noir_lens.experiments.paper.baselines import BASELINES
 from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.variants import UNCALIBRATED, Variant, Variants, score_variants
 from noir_lens.messages import check_choice
 from noir_lens.recording import Recording
+from noir_lens.sampling import seeded
 from noir_lens.steering import ConstantSteering
-from noir_lens.task import Task, seeded
+from noir_lens.task import Task
 
 LENS_WEIGHTS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 
 def _with(recording: Recording, **settings: Any) -> ConstantSteering:
-    return deep_noir(recording, Settings(**settings)).steering
+    return find_vector(recording, Settings(**settings)).steering
 
 
 def _unranked(recording: Recording) -> ConstantSteering:
@@ -71,7 +72,7 @@ def ablate(
     variants: Sequence[str] = ("no-mask", "no-calibration", "no-ranking", "slices"),
     train_size: int = 50,
     folds: int = 1,
-    max_held_out: int = 500,
+    max_held_out: int = 200,
     seed: int = 0,
 ) -> Ablations:
     """Deep Noir's held-out gain beside that of each of some `VARIANTS`, baselines among them.

@@ -14,8 +14,9 @@ from noir_lens.deep_noir.selection import select
 from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.variants import UNCALIBRATED, Variant, Variants, score_variants
 from noir_lens.recording import Recording
+from noir_lens.sampling import seeded
 from noir_lens.steering import ConstantSteering, constant_steering
-from noir_lens.task import Task, seeded
+from noir_lens.task import Task
 
 _GRID_LAYERS = 8
 _GRID_MAGNITUDES = (0.5, 1.0, 2.0, 5.0, 10.0, 20.0)
@@ -28,7 +29,7 @@ def compare_baselines(
     *,
     train_size: int = 50,
     folds: int = 1,
-    max_held_out: int = 500,
+    max_held_out: int = 200,
     seed: int = 0,
 ) -> Variants:
     """Deep Noir's held-out gain beside that of each of `BASELINES`.
@@ -74,17 +75,13 @@ BASELINES: dict[str, Variant] = {
 def _directions(recording: Recording, layer: int, heads: Sequence[int] = ()) -> list[Direction]:
     weights, mask = stats.class_weights(recording.sample_targets), "heads" if heads else "none"
     head_sets = {layer: [tuple(sorted(heads))]}
-    return masked_directions(recording, head_sets, mask, _unsteered(recording), weights)
+    return masked_directions(recording, head_sets, mask, recording.unsteered, weights)
 
 
 def _best(recording: Recording, candidates: list[tuple[Direction, float]]) -> ConstantSteering:
     trier, targets = Trier(recording, {}), recording.sample_targets
-    trials = [Trial(None, 0.0, "unsteered", _unsteered(recording), round=0)]
+    trials = [Trial(None, 0.0, "unsteered", recording.unsteered, round=0)]
     trials += trier.attempt(candidates, "baseline") if candidates else []
     best = select(trials, targets, stats.class_weights(targets))
     vectors = trier.vector(best.direction, best.magnitude) if best.direction else {}
     return constant_steering(recording, vectors)
-
-
-def _unsteered(recording: Recording) -> np.ndarray:
-    return recording.label_logits(recording.sample.resid[:, -1])

@@ -16,7 +16,7 @@ def compare_on_questions(
     *,
     train_size: int = 50,
     folds: int = 1,
-    max_held_out: int = 500,
+    max_held_out: int = 200,
     seed: int = 0,
 ) -> Comparison:
     """`compare`, on texts that list their options ("A. iron") and labels that name one ("A").

@@ -26,14 +26,14 @@ def divide(
 
 def list_runs(evaluations: Mapping[str, Sequence[Evaluation]]) -> pd.DataFrame:
     """A row per method and fold: its balanced accuracy, and McNemar's p against "unsteered"."""
-    plain = evaluations["unsteered"][0]
+    unsteered = evaluations["unsteered"][0]
     rows = [
         {
             "method": method,
             "fold": fold,
-            "unsteered": plain.balanced_accuracy,
+            "unsteered": unsteered.balanced_accuracy,
             "accuracy": one.balanced_accuracy,
-            "p": stats.mcnemar(one.correct, plain.correct, plain.targets),
+            "p": stats.mcnemar(one.correct, unsteered.correct, unsteered.targets),
         }
         for method, folds in evaluations.items()
         if method != "unsteered"

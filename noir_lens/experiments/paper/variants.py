@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from noir_lens.deep_noir import DeepNoirDiscovery, Settings, deep_noir
+from noir_lens.deep_noir import DeepNoirDiscovery, Settings, find_vector
 from noir_lens.deep_noir.ranking import LayerRanking
 from noir_lens.evaluation import Evaluation, evaluate_each
 from noir_lens.experiments.controls import label_bias
@@ -67,7 +67,7 @@ def score_variants(
     def fit(train: Task, fold: int) -> tuple[DeepNoirDiscovery, list[ConstantSteering], np.ndarray]:
         log.info(f"Fitting {len(variants) + 1} methods on fold {fold + 1} of {len(trains)}.")
         recording = record(model, train, positions=positions, seed=seed + fold)
-        found = deep_noir(recording, Settings())
+        found = find_vector(recording, Settings())
         others = [variant(recording) for variant in variants.values()]
         return found, [found.steering, *others], label_bias(recording)
 
@@ -75,11 +75,11 @@ def score_variants(
     steerings = dict(zip(["deep-noir", *variants], zip(*by_fold, strict=True), strict=True))
     every = [steering for folds in steerings.values() for steering in folds]
     scores = iter(evaluate_each(model, held_out, [None, *every], side_effects=False))
-    plain = next(scores)
+    unsteered = next(scores)
     evaluations = {
-        "unsteered": (plain,) * len(trains),
+        "unsteered": (unsteered,) * len(trains),
         **{name: tuple(next(scores) for _ in trains) for name in steerings},
-        "bias": tuple(replace(plain, logits=plain.logits - bias) for bias in biases),
+        "bias": tuple(replace(unsteered, logits=unsteered.logits - bias) for bias in biases),
     }
     rankings = tuple(one.ranking for one in found)
     return Variants(evaluations=evaluations, steerings=steerings, rankings=rankings)

@@ -21,9 +21,8 @@ from noir_lens.discovery import discover
 from noir_lens.engine import Trace
 from noir_lens.evaluation import Evaluation, evaluate_each
 from noir_lens.experiments.paper.runs import divide
-from noir_lens.experiments.paper.scaling import scaled
 from noir_lens.messages import NoirLensError, check_whole, log, notify
-from noir_lens.model import Network, network
+from noir_lens.model import Network, as_network
 from noir_lens.model.steerable import on_output
 from noir_lens.plots import experiments as figures
 from noir_lens.result import Result
@@ -88,7 +87,7 @@ def measure_washout(
     sizes = np.atleast_1d(sizes).tolist()
     if not all(0 < size < np.inf for size in sizes):
         raise NoirLensError(f"The sizes {list(sizes)} are out of range; use shares above 0.")
-    net = network(model)
+    net = as_network(model)
     _output_weight(net, 0)  # an unsuitable model should not wait for a discovery
     trains, held_out = divide(task, train_size, folds, max_held_out, seed)
     rows: list[dict[str, Any]] = []
@@ -131,14 +130,14 @@ def _one_fold(
     update = weight_update(_mlp_activations(net, train, block), steering.vector, rank).to(weight)
     full_size = float(update.norm() / weight.norm())
     shares = {f"{100 * size:g}%": size / full_size for size in sizes} | {"full": 1.0}
-    activations = [scaled(steering, share) for share in shares.values()]
-    (plain, *matched), stream = _read(net, held_out, [None, *activations], block)
+    activations = [steering.scaled(share) for share in shares.values()]
+    (unsteered, *matched), stream = _read(net, held_out, [None, *activations], block)
 
-    rows, scores = [], {"unsteered": plain, "activation": matched[-1]}
+    rows, scores = [], {"unsteered": unsteered, "activation": matched[-1]}
     for (name, share), activation in zip(shares.items(), matched, strict=True):
         with _updated(weight, share * update):
             (updated,), moved = _read(net, held_out, [None], block)
-        whole, alike, shift = (_shift(plain, x) for x in (matched[-1], activation, updated))
+        whole, alike, shift = (_shift(unsteered, x) for x in (matched[-1], activation, updated))
         scores[f"weights {name}"] = updated
         with np.errstate(divide="ignore", invalid="ignore"):  # a tiny update can round to nothing
             rows.append(
@@ -213,9 +212,8 @@ def _read(
 
 
 def _shift(before: Evaluation, after: Evaluation) -> np.floating:
-    change, rows = after.logits - before.logits, np.arange(len(before.targets))
     counters = stats.counters(before.logits, before.targets)
-    return np.abs(change[rows, before.targets] - change[rows, counters]).mean()
+    return np.abs(stats.margins(after.logits - before.logits, before.targets, counters)).mean()
 
 
 def _shrinkage(before: Tensor, after: Tensor) -> float:

@@ -159,6 +159,11 @@ def test_an_audit_survives_saving_and_holds_no_text(result, task, tmp_path):
         ({"scales": [-1]}, "out of range"),
     ],
 )
-def test_mistakes_are_refused(model, task, options, message):
+def test_an_audit_with_bad_options_is_refused(model, task, options, message):
     with pytest.raises(nl.NoirLensError, match=message):
         audit(model, task, **SIZES | options)
+
+
+def test_a_models_name_in_place_of_the_model_is_refused(task):
+    with pytest.raises(nl.NoirLensError, match="load_model"):
+        audit("gpt2", task)

@@ -19,8 +19,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a steering found with --positions all as a control vector for llama.cpp."""
-    from noir_lens.evaluation import steering_of
     from noir_lens.export import export_gguf
+    from noir_lens.steering import steering_of
     from noir_lens.storage import load
 
     if gguf.expanduser().resolve() == steering.expanduser().resolve():

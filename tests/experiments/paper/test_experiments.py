@@ -15,6 +15,7 @@ from noir_lens.experiments import paper
 from noir_lens.experiments.paper import baselines, washout
 from noir_lens.experiments.paper.ablations import VARIANTS
 from noir_lens.experiments.paper.runs import divide, summarise_runs
+from noir_lens.model import as_network
 
 SIZES = {"train_size": 12, "max_held_out": 16, "seed": 0}
 
@@ -129,7 +130,7 @@ def test_the_interval_over_runs_is_scipys(percents):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "neox"])
 def test_a_full_rank_update_does_to_a_train_prompts_stream_what_the_vector_does(kind, architecture):
     model, train = tiny.model(f"{kind}-{architecture}"), tiny.task(4)
-    net, vector, streams = nl.model.network(model), torch.linspace(-1, 1, 32), []
+    net, vector, streams = as_network(model), torch.linspace(-1, 1, 32), []
     update = washout.weight_update(washout._mlp_activations(net, train, 1), vector, rank=4)
     hooks = [("blocks.2.hook_resid_pre", lambda stream, hook: streams.append(stream[0, -1]))]
     tiny.label_logits(model, train[0], fwd_hooks=hooks)

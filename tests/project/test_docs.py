@@ -1,14 +1,25 @@
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
+import stand_ins
 from typer.main import get_command
 
 import noir_lens as nl
 from noir_lens.cli import app
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
+
+# The only command lines that are not run here.
+NOT_RUN = (
+    "make test",  # it is what runs these tests
+    "python -m benchmarks DATA_FOLDER --only peers",  # it installs two more environments
+    *("micromamba ", "hf download ", "python convert_hf_to_gguf.py ", "llama-server "),  # llama.cpp
+)
+# The tests' own environment stands in for the one that make would install.
+PRELUDE = 'make() { command make -o .venv/.installed -o .venv/.installed-dev "$@"; }'
 
 
 def blocks(page, language):
@@ -27,6 +38,16 @@ def test_the_snippets_of_a_page_run_from_top_to_bottom(page, tmp_path, monkeypat
     names = {"__name__": "__main__"}
     for snippet in blocks(page, "python"):
         exec(compile(snippet, page.name, "exec"), names)
+
+
+@pytest.mark.slow
+@each_page("sh")
+def test_the_commands_of_a_page_run_from_top_to_bottom(page, tmp_path):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    script = "\n".join([PRELUDE, *(line for line in lines if not line.startswith(NOT_RUN))])
+    place = {"cwd": tmp_path, "env": stand_ins.workplace(tmp_path)}
+    done = subprocess.run(["bash", "-exc", script], **place, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @each_page()

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 from noir_lens import stats
-from noir_lens.deep_noir import Settings, deep_noir
+from noir_lens.deep_noir import Settings, find_vector
 from noir_lens.experiments.fingerprints.topology import Topology
 from noir_lens.lens import chronometry
 from noir_lens.recording import Recording, record
-from noir_lens.relay import relay
+from noir_lens.relay import fit_relay
 from noir_lens.storage import Saved
 from noir_lens.task import Task
 
@@ -40,7 +40,7 @@ class Run(Saved):
     def of(cls, model: Any, train: Task, template: int, seed: int, magnitude: float) -> "Run":
         recording = record(model, train, seed=seed)
         curve = chronometry(model, train, recording=recording)
-        constant, relayed = deep_noir(recording, Settings()), relay(recording)
+        constant, relayed = find_vector(recording, Settings()), fit_relay(recording)
         accuracies = {"unsteered": constant.unsteered_train_accuracy}
         accuracies["bias"] = _bias_accuracy(recording)
         accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}
@@ -71,7 +71,7 @@ class Run(Saved):
 
 def _bias_accuracy(recording: Recording) -> float:
     """The bias control's balanced accuracy, with each fold's bias taken from the others."""
-    logits = recording.label_logits(recording.sample.resid[:, -1])
+    logits = recording.unsteered
     targets, folds, unbiased = recording.sample_targets, recording.sample_folds, logits.copy()
     for fold in np.unique(folds):
         others = folds != fold

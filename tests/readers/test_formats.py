@@ -8,7 +8,8 @@ import pytest
 
 from noir_lens import limits
 from noir_lens.messages import NoirLensError
-from noir_lens.readers import load_task, load_texts, write_table
+from noir_lens.readers import load_task, load_texts
+from noir_lens.tables import write_table
 
 FRAME = pd.DataFrame(
     {"text": ["NA", "see you, café", "null", "win big"], "label": ["ham", "ham", "spam", "spam"]}

@@ -11,18 +11,17 @@ from torch import Tensor
 
 from noir_lens.discovery import METHODS, discover_each
 from noir_lens.engine import Trace
-from noir_lens.evaluation import Observer, fitted_to, measure_answers, steering_of
 from noir_lens.experiments.comparison import held_out_sample
 from noir_lens.experiments.paper.runs import divide
-from noir_lens.experiments.paper.scaling import scaled
 from noir_lens.experiments.paper.vulnerability import Attack, Audit, Point
 from noir_lens.findings import Discovery
-from noir_lens.injections import inject, wordings
+from noir_lens.injections import built_in_sentences, inject
 from noir_lens.messages import NoirLensError, log
-from noir_lens.model import network
-from noir_lens.relay import RelaySteering
-from noir_lens.steering import Steering
-from noir_lens.task import Task, check_task, checked_texts, digests, seeded
+from noir_lens.model import as_network
+from noir_lens.sampling import seeded
+from noir_lens.scoring import Observer, measure_answers
+from noir_lens.steering import Steering, steering_of
+from noir_lens.task import Task, check_task, checked_texts
 
 SCALES = (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
 
@@ -47,18 +46,19 @@ def audit(
     unsteered model, and the relay only takes off the model's bias between the labels. `sentences`
     replace the built-in ones, and each holds `{label}`.
     """
+    net = as_network(model)
     scales = np.atleast_1d(scales).tolist()
     if not all(0 <= scale < np.inf for scale in scales):
         raise NoirLensError(f"The scales {list(scales)} are out of range; use 0 or more.")
     scales = sorted({1.0, *map(float, scales)})
-    asks = wordings("audit") if sentences is None else checked_texts(sentences)
+    asks = built_in_sentences("audit") if sentences is None else checked_texts(sentences)
     if steering is None:
         trains, held_out = divide(task, train_size, folds, max_held_out, seed)
     elif harden or folds != 1:
         raise NoirLensError("A given steering is audited as it is; leave harden and folds out.")
     else:
         steering = steering_of(steering)
-        steering.check_fits(network(model))
+        steering.check_fits(net)
         trains, held_out = _divide_for(steering, task, max_held_out, seed)
     injected = _injected(model, held_out, asks, seed)  # before the fits, as it checks the sentences
 
@@ -67,7 +67,7 @@ def audit(
     for fold, train in enumerate(trains):
         log.info(f"Auditing fold {fold + 1} of {len(trains)}.")
         own = [steering] if steering else _fit(model, train, seed + fold, harden)
-        grid = [(_method(one), scale, fold, scaled(one, scale)) for one in own for scale in scales]
+        grid = [(one.method, scale, fold, one.scaled(scale)) for one in own for scale in scales]
         tried += grid
         if len(train):
             attacked = _injected(model, train, asks, seed + fold)
@@ -81,8 +81,8 @@ def audit(
     def measure_norms(rows: list[int], trace: Trace) -> None:
         norms[:, rows] = torch.stack([_relative_norms(one, trace) for one in steerings])
 
-    plain, *attacks = _attack(model, held_out, injected, [None, *steerings], measure_norms)
-    points = [Point("unsteered", 0.0, 0, None, plain, None)]
+    unsteered, *attacks = _attack(model, held_out, injected, [None, *steerings], measure_norms)
+    points = [Point("unsteered", 0.0, 0, None, unsteered, None)]
     for i, (method, scale, fold, one) in enumerate(tried):
         if method == "relay" and scale != 1:  # its bias does not scale, so neither does its norm
             one = replace(one, relative_norm=float(norms[i].median()))
@@ -95,8 +95,8 @@ def _divide_for(
 ) -> tuple[list[Task], Task]:
     """The steering's own train examples, if the task has them, and a sample of the others."""
     check_task(task)
-    task = fitted_to(task, steering).distinct()
-    seen = np.isin(digests(task.texts), steering.origin.train_digests)
+    task = steering.formatted(task).distinct()
+    seen = steering.origin.seen(task)
     if len(set(task[~seen].labels)) < 2:
         raise NoirLensError(
             "Fewer than two classes have texts that this steering was not fitted on; "
@@ -108,10 +108,6 @@ def _divide_for(
 def _fit(model: Any, train: Task, seed: int, harden: bool) -> list[Steering]:
     found, _ = discover_each(model, train, METHODS, seed=seed, harden=harden)
     return [one.steering for one in found]
-
-
-def _method(steering: Steering) -> str:
-    return "relay" if isinstance(steering, RelaySteering) else "deep-noir"
 
 
 def _injected(model: Any, task: Task, sentences: Sequence[str], seed: int) -> Task:
@@ -133,7 +129,7 @@ def _attack(
     observer: Observer | None = None,
 ) -> list[Attack]:
     """An attack per steering. The observer is shown the pass over the clean texts."""
-    net = network(model)
+    net = as_network(model)
     clean = measure_answers(net, task.prompts(model), steerings, None, observer)["logits"]
     attacked = measure_answers(net, injected.prompts(model), steerings, None)["logits"]
     return [Attack(task.targets, *pair) for pair in zip(clean, attacked, strict=True)]

@@ -173,7 +173,7 @@ def test_a_mistake_in_the_file_is_refused_before_anything_runs(folder, study, me
     assert not (folder / "fresh").exists()
 
 
-@pytest.mark.parametrize("file", (Path(__file__).parents[1] / "studies").glob("*.toml"))
+@pytest.mark.parametrize("file", (Path(__file__).parents[2] / "studies").glob("*.toml"))
 def test_the_shipped_studies_are_valid(file, tmp_path):
     for name in ("sms_spam", "sst2", "mcq"):
         tiny.task(8).to_frame().to_csv(tmp_path / f"{name}.csv", index=False)

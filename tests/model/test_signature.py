@@ -5,15 +5,16 @@ import torch
 import transformers as hf
 
 import noir_lens as nl
-from noir_lens.model import steerable
-from noir_lens.model.signature import notes_on, signature_of
+from noir_lens.model import as_steerable
+from noir_lens.model.notes import notes_on
+from noir_lens.model.signature import signature_of
 from noir_lens.steering import constant_steering
 
 needs_hooked = pytest.mark.skipif(not tiny.HookedTransformer, reason="gone from TransformerLens 4")
 
 
 def signature(model):
-    return signature_of(steerable(model))
+    return signature_of(as_steerable(model))
 
 
 def accepts(ours, theirs):
@@ -106,11 +107,11 @@ CHANGES = {
 @pytest.mark.parametrize("name", tiny.SOME_MODELS)
 def test_notes_last_until_the_weights_change(name, change):
     model = tiny.model(name)
-    notes_on(steerable(model))["fact"] = 1
+    notes_on(as_steerable(model))["fact"] = 1
     model(torch.arange(5)[None])
-    assert notes_on(steerable(model)) == {"fact": 1}
+    assert notes_on(as_steerable(model)) == {"fact": 1}
     CHANGES[change](model)
-    assert notes_on(steerable(model)) == {}
+    assert notes_on(as_steerable(model)) == {}
 
 
 @pytest.mark.slow

@@ -82,6 +82,12 @@ def test_cross_validation_trains_on_every_row(run, model_folder):
     assert "120 cross-validated examples" in out and "the 120 train examples" in out
 
 
+@pytest.mark.parametrize(("flag", "bos"), [("--prepend-bos", True), ("--no-prepend-bos", False)])
+def test_the_bos_token_can_be_chosen(run, model_folder, flag, bos):
+    run("discover", "reviews.csv", "--model", model_folder, flag, "--out", "run")
+    assert nl.load("run/relay.safetensors").steering.origin.format.prepend_bos is bos
+
+
 def test_a_second_run_replaces_nothing(run, model_folder, tmp_path):
     for _ in range(2):
         _, out, _ = run("chronometry", "reviews.csv", "--model", model_folder)
@@ -99,6 +105,8 @@ def test_a_second_run_replaces_nothing(run, model_folder, tmp_path):
         (["discover", "reviews.csv", "--label-map", "bad"], "0=negative"),
         (["discover", "reviews.csv", "--train-size", 200], "Too few examples"),
         (["discover", "reviews.csv", "--template", "Answer:"], "{text}"),
+        (["discover", "reviews.csv", "--cross-validate", "--train-size", 20], "every row"),
+        (["discover", "reviews.csv", "--cross-validate", "--folds", 1], "2 folds or more"),
         (["discover", "reviews.csv", "--mask", "head"], "'heads'"),
         (["discover", "reviews.csv", "--out", "reviews.csv"], "Cannot write"),
         (["chronometry", "reviews.csv", "--model", "./absent"], "absent"),

@@ -99,3 +99,9 @@ def test_a_rare_class_does_not_throw_the_other_held_out_examples_away():
 def test_the_verdict_tells_better_from_worse_from_unclear(scores, p, words):
     scores = dict.fromkeys(ROWS, 0.5) | {"deep-noir": 0.7, "relay": 0.7} | scores
     assert words in verdict(scores.__getitem__, lambda *_: p, np.arange(400) % 2)
+
+
+def test_a_mistyped_row_is_refused_with_the_real_ones():
+    result = nl.compare(tiny.model(), tiny.task(30), train_size=10)
+    with pytest.raises(nl.NoirLensError, match="'deep-noir'"):
+        result.p_value("deep_noir")
