@@ -59,4 +59,5 @@ def _cached_model(folder, architecture):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}"
     tokenizer.save_pretrained(folder / "snapshots" / _COMMIT)
-    tiny.huggingface(architecture).save_pretrained(folder / "snapshots" / _COMMIT)
+    # HookedTransformer reads the context of gpt2 from this older key.
+    tiny.huggingface(architecture, n_ctx=640).save_pretrained(folder / "snapshots" / _COMMIT)

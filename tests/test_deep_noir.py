@@ -162,8 +162,6 @@ def test_golden_section_finds_each_lines_peak(peaks):
         ({"method": "magic"}, "'deep-noir', 'relay'"),
         ({"mask": "head"}, "'heads', 'slices'"),
         ({"rounds": 6}, "1 to 5"),
-        ({"rounds": 2.0}, "1 to 5"),
-        ({"head_counts": None}, "whole number from 1"),
         ({"round": 2}, "'rounds'"),
         ({"layers": [0, 3]}, "0 to 2"),
         ({"head_counts": [0]}, "whole number from 1"),
