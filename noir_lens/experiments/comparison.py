@@ -37,18 +37,16 @@ class Comparison(Result):
 
     @property
     def recommended(self) -> str:
-        """The method to use, or "unsteered". It is chosen on the first train set alone."""
-        firsts = [found for found, *_ in self.discoveries.values()]
-        to_beat = max(firsts[0].unsteered_train_accuracy, 1 / len(firsts[0].steering.classes))
-        better = [found for found in firsts if found.helps and found.train_accuracy > to_beat]
+        """The relay if it helps on the first train set, else Deep Noir, else "unsteered".
 
-        def worth(found: Discovery) -> float:
-            # Deep Noir's figure is only partly cross-validated: it must lead by a standard error.
-            return (
-                found.train_accuracy - (found.method == "deep-noir") * 0.5 / found.n_searched**0.5
-            )
-
-        return max(better, key=worth).method if better else "unsteered"
+        Their train accuracies cannot rank them: Deep Noir's is only partly cross-validated.
+        """
+        for method in ("relay", "deep-noir"):
+            found = self.discoveries[method][0]
+            to_beat = max(found.unsteered_train_accuracy, 1 / len(found.steering.classes))
+            if found.helps and found.train_accuracy > to_beat:
+                return method
+        return "unsteered"
 
     @property
     def targets(self) -> np.ndarray:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import planted
 import pytest
@@ -105,3 +107,17 @@ def test_a_mistyped_row_is_refused_with_the_real_ones():
     result = nl.compare(tiny.model(), tiny.task(30), train_size=10)
     with pytest.raises(nl.NoirLensError, match="'deep-noir'"):
         result.p_value("deep_noir")
+
+
+@pytest.mark.parametrize(
+    ("relay", "deep_noir", "expected"),
+    [(0.7, 0.95, "relay"), (0.6, 0.7, "deep-noir"), (0.6, 0.6, "unsteered")],
+)
+def test_deep_noir_is_recommended_only_where_the_relay_is_no_gain(relay, deep_noir, expected):
+    result = nl.compare(planted.model(), tiny.task(30), train_size=20)
+    accuracy = {"relay": relay, "deep-noir": deep_noir}
+    discoveries = {
+        method: (replace(found, train_accuracy=accuracy[method], unsteered_train_accuracy=0.6),)
+        for method, (found,) in result.discoveries.items()
+    }
+    assert replace(result, discoveries=discoveries).recommended == expected
