@@ -44,6 +44,7 @@ class Explorer:
         widgets = import_extra("ipywidgets", "notebook")
         import_extra("anywidget", "notebook")  # plotly's FigureWidget is built on it
         check_task(task)
+        task.check_every_class_occurs()
         net, steering = as_network(model), found.steering
         steering.check_fits(net)
         origin, keep = steering.origin, replace(steering.keep, heads=True, replay_from=0)

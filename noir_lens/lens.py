@@ -218,10 +218,10 @@ def _read_task(
     at_most = _PROBE_EXAMPLES if counts.min() >= limits.MIN_TRAIN_PER_CLASS else 0
     probed = distinct[round_robin(task.targets[distinct], at_most, seeded(0))]
 
-    logits = torch.empty(len(task), net.n_layers, len(task.classes))
-    mass = torch.empty(len(task), net.n_layers)
-    streams = torch.empty(len(probed), net.n_layers, net.d_model)
     with net.evaluating():
+        logits = torch.empty(len(task), net.n_layers, len(task.classes))
+        mass = torch.empty(len(task), net.n_layers)
+        streams = torch.empty(len(probed), net.n_layers, net.d_model)
         for rows, trace in _traces(net, prompts, applied, recording):
             logits[rows] = net.logits(trace.resid, prompts.label_ids)
             mass[rows] = answer_mass(net, trace.resid, prompts.label_ids)

@@ -50,6 +50,7 @@ def measure_answers(
                 measures[name][:, rows] = values.numpy()
             if observer:
                 observer(rows, trace)
+            del trace  # or two batches would be in memory at once
     return measures
 
 

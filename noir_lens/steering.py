@@ -81,9 +81,15 @@ class Steering(Result):
     def edit(self, trace: Trace) -> Edit:
         """What this steering does to the prompts of an unsteered trace."""
 
-    @abstractmethod
     def scaled(self, scale: float) -> "Steering":
         """This steering at a multiple of its magnitude."""
+        if not np.isfinite(scale):
+            raise NoirLensError(f"scale={scale} will not do; use a finite number.")
+        return replace(self._scaled(scale), relative_norm=abs(scale) * self.relative_norm)
+
+    @abstractmethod
+    def _scaled(self, scale: float) -> "Steering":
+        """The same, with `relative_norm` left as it is."""
 
     @abstractmethod
     def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
@@ -197,10 +203,6 @@ class ConstantSteering(Steering):
     def edit(self, trace: Trace) -> Edit:
         return Edit(self.vectors, everywhere=self.positions == "all")
 
-    def scaled(self, scale: float) -> "ConstantSteering":
-        vectors = {layer: scale * vector for layer, vector in self.vectors.items()}
-        return replace(self, vectors=vectors, relative_norm=scale * self.relative_norm)
-
     def fwd_hooks(
         self, answer_positions: AnswerPositions = None
     ) -> list[tuple[str, Callable[..., Tensor]]]:
@@ -228,6 +230,9 @@ class ConstantSteering(Steering):
 
     def plot(self) -> Any:
         return plots.vectors({self._hook_name(n): v.numpy() for n, v in self.vectors.items()})
+
+    def _scaled(self, scale: float) -> "Steering":
+        return replace(self, vectors={layer: scale * v for layer, v in self.vectors.items()})
 
     def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
         for layer, vector in self.vectors.items():

@@ -84,8 +84,9 @@ class Task:
         """A copy with some of the constructor's arguments changed."""
         current: dict[str, Any] = {"texts": self.texts, "labels": self.labels, "name": self.name}
         copy = Task(**current | self.format.options() | changes)
-        if set(copy.classes) == set(self.classes):
-            copy.class_shares = self.class_shares[[self.classes.index(c) for c in copy.classes]]
+        if set(copy.classes) >= set(self.classes):
+            shares = dict(zip(self.classes, self.class_shares, strict=True))
+            copy.class_shares = np.array([shares.get(label, 0.0) for label in copy.classes])
         return copy
 
     def in_format(self, prompt_format: PromptFormat) -> "Task":

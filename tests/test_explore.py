@@ -124,3 +124,8 @@ def test_of_a_task_too_large_to_train_on_a_sample_is_shown_under_its_own_row_num
     explorer = found.explore(model, task)
     assert "128 (of 5100)" in repr(explorer) and len(explorer.changes)
     assert all(task.texts[row] == text for row, text in explorer.changes["text"].items())
+
+
+def test_an_empty_task_is_refused(model, found):
+    with pytest.raises(nl.NoirLensError, match="no examples"):
+        found.explore(model, TRAIN[:0])

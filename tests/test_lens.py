@@ -82,3 +82,10 @@ def test_a_steered_curve_reads_each_prompt_once(method, monkeypatch):
     monkeypatch.setattr(passes, "record_packed", counting)
     nl.chronometry(model, task, found)
     assert sorted(read) == sorted(task.tokens(model))
+
+
+def test_inference_mode_changes_nothing(curve):
+    model = planted.model()
+    with torch.inference_mode():
+        inside = nl.chronometry(model, tiny.task(40))
+    np.testing.assert_array_equal(inside.logits, curve.logits)

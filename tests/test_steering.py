@@ -269,3 +269,12 @@ def test_a_call_that_starts_at_a_later_layer_is_steered_or_refused():
         model(tokens)
         with pytest.raises(nl.NoirLensError, match="from the first layer"):
             model(stream, start_at_layer=1)
+
+
+def test_a_steering_scaled_by_a_negative_number_points_the_other_way():
+    steering = steering_for("bridge-gpt2", "deep-noir")
+    opposite = steering.scaled(-2)
+    torch.testing.assert_close(opposite.vector, -2 * steering.vector)
+    assert opposite.relative_norm == 2 * steering.relative_norm > 0
+    with pytest.raises(nl.NoirLensError, match="finite"):
+        steering.scaled(float("nan"))

@@ -79,3 +79,8 @@ def test_bad_input_is_refused_in_one_line(attempt, words):
     with pytest.raises(nl.NoirLensError, match=words) as refusal:
         attempt()
     assert "\n" not in str(refusal.value)
+
+
+def test_a_sample_keeps_its_class_shares_when_a_class_is_added():
+    sample = nl.Task(list("abcd"), ["no", "no", "no", "yes"]).balanced(2)
+    assert sample.replace(classes=("yes", "maybe", "no")).class_shares.tolist() == [0.25, 0, 0.75]

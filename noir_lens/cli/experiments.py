@@ -214,8 +214,11 @@ def _lines(path: Path) -> list[str]:
 
     try:
         check_size(path, path.stat().st_size)
-        return [line for line in read_texts([path])[0].splitlines() if line.strip()]
+        lines = [line.strip() for line in read_texts([path])[0].splitlines() if line.strip()]
     except OSError as error:
         raise NoirLensError(
             f"Cannot read {path} ({error.strerror}); give a file with a sentence a line."
         ) from error
+    if not lines:
+        raise NoirLensError(f"{path} is empty; give a file with a sentence a line.")
+    return lines

@@ -42,6 +42,7 @@ def traces(
             trace = engine(net, prompts.take(rows), kept, (edit or Edit()).take(rows))
             _check_finite(net, trace.resid)
             yield rows, trace
+            del trace  # or two batches would be in memory at once
             bar.update(len(rows))
 
 

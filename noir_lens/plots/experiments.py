@@ -38,7 +38,9 @@ def study_gains(table: pd.DataFrame) -> go.Figure:
     )
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=190 + 40 * names.nunique())
     for method, rows in table.groupby("method"):
-        drawn.add_trace(_gain_points(rows, names[rows.index], _METHODS[str(method)], name=method))
+        drawn.add_trace(
+            _gain_points(rows, names[rows.index], _METHODS.get(str(method), INK), name=method)
+        )
     drawn.update_layout(scattermode="group", scattergap=0.4, margin_b=80)
     return _gain_axes(drawn).update_yaxes(categoryarray=names.unique())
 
@@ -84,7 +86,7 @@ def vulnerability(table: pd.DataFrame) -> go.Figure:
     points = {"x": front["vulnerability"], "y": 100 * front["accuracy"], "opacity": 0.4}
     drawn.add_scatter(**points, line=line, marker_size=17, name="Pareto front", row=1, col=2)
     for method, rows in table.groupby("method", sort=False):
-        shade = _METHODS[str(method)]
+        shade = _METHODS.get(str(method), INK)
         marker = {"color": shade, "size": np.where(rows["scale"] == 1, 12, 6), "opacity": 1}
         if method == "unsteered":
             marker |= {"size": 11, "symbol": "diamond"}

@@ -50,11 +50,6 @@ class RelaySteering(Steering):
     def edit(self, trace: Trace) -> Edit:
         return Edit({self.layer: self._write(self.reader.score(trace.views))})
 
-    def scaled(self, scale: float) -> "RelaySteering":
-        """The bias is taken off even at scale 0, so the new `relative_norm` is only an estimate."""
-        norm = scale * self.relative_norm
-        return replace(self, magnitude=scale * self.magnitude, relative_norm=norm)
-
     def summary(self) -> str:
         if not self.relative_norm:
             return f"no change to {self.origin.model}."
@@ -69,6 +64,10 @@ class RelaySteering(Steering):
 
     def plot(self) -> Any:
         return plots.relay_reads(self.to_frame(), *self.origin.signature.shape[:2])
+
+    def _scaled(self, scale: float) -> "Steering":
+        # The bias is taken off even at scale 0, so the scaled `relative_norm` is only an estimate.
+        return replace(self, magnitude=scale * self.magnitude)
 
     def _write(self, score: Float[Tensor, "example label"]) -> Float[Tensor, "example d_model"]:
         return (self.magnitude * score - self.bias.to(score)) @ self.directions.to(score)

@@ -64,3 +64,6 @@ def test_audit_takes_a_saved_steering_and_sentences_and_saves_the_best_under_a_c
     assert capped.magnitude == printed["capped"]["scale"] * found.magnitude
     with pytest.raises(nl.NoirLensError, match=r"Cannot read missing\.txt"):
         run("audit", "--sentences", "missing.txt")
+    Path("blank.txt").write_text(" \n")
+    with pytest.raises(nl.NoirLensError, match="is empty"):
+        run("audit", "--sentences", "blank.txt")

@@ -46,7 +46,8 @@ def test_the_commands_of_a_page_run_from_top_to_bottom(page, tmp_path):
     lines = "".join(blocks(page, "sh")).splitlines()
     script = "\n".join([PRELUDE, *(line for line in lines if not line.startswith(NOT_RUN))])
     place = {"cwd": tmp_path, "env": stand_ins.workplace(tmp_path)}
-    done = subprocess.run(["bash", "-exc", script], **place, capture_output=True, text=True)
+    shell = ["bash", "-o", "pipefail", "-exc", script]
+    done = subprocess.run(shell, **place, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
