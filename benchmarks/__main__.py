@@ -18,6 +18,7 @@ GROUPS = {
     "targets": {
         "passes": targets.passes,
         "routes": targets.routes,
+        "arithmetic": targets.arithmetic,
         "overhead": targets.overhead,
         "scaling": targets.scaling,
         "all-positions": targets.all_positions,

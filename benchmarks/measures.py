@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,10 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import psutil
+import torch
 from scipy.stats import bootstrap
 
 Job = Callable[[], object]
 _ENOUGH_SECONDS = 5.0  # a job that has had this long is not repeated
+_PRODUCTS = re.compile("mm$|linear|dot_product")
 
 
 def seconds(job: Job) -> float:
@@ -30,6 +33,14 @@ def best_seconds(jobs: Mapping[str, Job], repeats: int) -> dict[str, float]:
             if sum(times[name]) < _ENOUGH_SECONDS:
                 times[name].append(seconds(job))
     return {name: min(taken) for name, taken in times.items()}
+
+
+def share_in_products(job: Job) -> float:
+    """The share of a job's time, the profiler's own included, that is in matrix products."""
+    with torch.profiler.profile() as profiled:
+        taken = seconds(job)
+    products = (event for event in profiled.key_averages() if _PRODUCTS.search(event.key))
+    return sum(event.self_cpu_time_total for event in products) / 1e6 / taken
 
 
 def median_interval(values: np.ndarray) -> tuple[float, float]:

@@ -10,7 +10,14 @@ import torch
 import noir_lens as nl
 from benchmarks import baselines
 from benchmarks.cases import Case, without_onednn
-from benchmarks.measures import Job, best_seconds, median_interval, seconds, seconds_and_growth
+from benchmarks.measures import (
+    Job,
+    best_seconds,
+    median_interval,
+    seconds,
+    seconds_and_growth,
+    share_in_products,
+)
 from benchmarks.tables import Tables, at_least, at_most
 from noir_lens.engine import Edit
 
@@ -46,6 +53,18 @@ def routes(cases: Sequence[Case], tables: Tables) -> None:
                 gain, off = (ms["theirs"] * count / ms[job] for job in ("ours", _off("ours")))
                 cells = (ms["ours"] / count, ms["theirs"], gain, at_least(gain, target), off)
                 tables.add(case.name, name, *cells)
+
+
+def arithmetic(cases: Sequence[Case], tables: Tables) -> None:
+    """The share of a job that is spent multiplying matrices, by torch's profiler."""
+    columns = ("job", "% in matrix products", "% in matrix products, oneDNN off")
+    tables.start("Where the time goes", "model", *columns)
+    for case in cases:
+        for name, job in case.fits().items():
+            with tables.attempt(case.name, name):
+                job()
+                shares = (100 * share_in_products(one) for one in (job, without_onednn()(job)))
+                tables.add(case.name, name, *shares)
 
 
 def all_positions(cases: Sequence[Case], tables: Tables) -> None:

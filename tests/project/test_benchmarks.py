@@ -11,7 +11,7 @@ import torch
 import noir_lens as nl
 from benchmarks import baselines, features, public_data
 from benchmarks.__main__ import GROUPS, main
-from benchmarks.measures import seconds_and_growth
+from benchmarks.measures import seconds_and_growth, share_in_products
 from benchmarks.peers.protocol import Problem
 from benchmarks.tables import at_least, at_most
 from noir_lens.messages import log
@@ -109,3 +109,13 @@ def test_a_peer_gets_pairs_of_one_prompt_from_each_class():
 def test_a_target_is_missed_on_its_wrong_side():
     verdicts = [at_most(1.2, 1.2), at_most(1.21, 1.2), at_least(50, 50), at_least(49.9, 50)]
     assert [verdict.split()[-1] for verdict in verdicts] == ["met", "missed"] * 2
+
+
+def test_the_profile_tells_matrix_products_from_other_work():
+    square = torch.ones(600, 600)
+    assert (
+        share_in_products(lambda: square.sort())
+        == 0
+        < share_in_products(lambda: square @ square)
+        <= 1
+    )
