@@ -9,7 +9,8 @@ from torch import Tensor
 
 from noir_lens.prompts import common_start
 
-_TOKENS_PER_BATCH = {"cpu": 2048, "accelerator": 8192}
+# On a CPU, twice as many take more memory and no less time.
+_TOKENS_PER_BATCH = {"cpu": 1024, "accelerator": 8192}
 
 
 @dataclass(frozen=True)
