@@ -113,9 +113,5 @@ def test_a_target_is_missed_on_its_wrong_side():
 
 def test_the_profile_tells_matrix_products_from_other_work():
     square = torch.ones(600, 600)
-    assert (
-        share_in_products(lambda: square.sort())
-        == 0
-        < share_in_products(lambda: square @ square)
-        <= 1
-    )
+    assert share_in_products(square.sort) == 0
+    assert 0 < share_in_products(lambda: square @ square) <= 1
