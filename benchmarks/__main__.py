@@ -11,7 +11,7 @@ from benchmarks import features, public_data, targets
 from benchmarks.cases import Case
 from benchmarks.peers import contest
 from benchmarks.tables import Tables
-from noir_lens.messages import log
+from noir_lens.core.messages import log
 
 MODELS = ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 GROUPS = {

@@ -15,10 +15,10 @@ from scipy.special import softmax
 import noir_lens as nl
 from benchmarks import public_data
 from benchmarks.tables import print_row
-from noir_lens.evaluation import evaluate_each
+from noir_lens.core.storage import write_atomically
 from noir_lens.experiments.comparison import ROWS
-from noir_lens.injections import built_in_sentences, inject
-from noir_lens.storage import write_atomically
+from noir_lens.steering.evaluation import evaluate_each
+from noir_lens.tasks.injections import built_in_sentences, inject
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = (INSTRUCT, "gpt2", "EleutherAI/pythia-160m")

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from noir_lens.messages import first_line
-from noir_lens.storage import write_atomically
+from noir_lens.core.messages import first_line
+from noir_lens.core.storage import write_atomically
 
 _LIBRARIES = ("noir-lens", "torch", "transformers", "transformer-lens")
 

@@ -4,46 +4,46 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from noir_lens.discovery import discover as discover
-    from noir_lens.evaluation import evaluate as evaluate
-    from noir_lens.evaluation import predict as predict
+    from noir_lens.core.messages import NoirLensError as NoirLensError
+    from noir_lens.core.storage import load as load
+    from noir_lens.engine.recording import record as record
     from noir_lens.experiments.comparison import compare as compare
     from noir_lens.experiments.comparison import cross_validate as cross_validate
     from noir_lens.experiments.fingerprints import compare_fingerprints as compare_fingerprints
     from noir_lens.experiments.fingerprints import fingerprint as fingerprint
     from noir_lens.experiments.paper import audit as audit
     from noir_lens.experiments.study import run_study as run_study
-    from noir_lens.export import export_gguf as export_gguf
-    from noir_lens.heads import head_scores as head_scores
-    from noir_lens.lens import chronometry as chronometry
-    from noir_lens.messages import NoirLensError as NoirLensError
+    from noir_lens.instruments.heads import head_scores as head_scores
+    from noir_lens.instruments.lens import chronometry as chronometry
+    from noir_lens.methods.catalogue import discover as discover
     from noir_lens.model.loading import load_model as load_model
     from noir_lens.readers import load_task as load_task
-    from noir_lens.recording import record as record
-    from noir_lens.storage import load as load
-    from noir_lens.task import Task as Task
+    from noir_lens.steering.evaluation import evaluate as evaluate
+    from noir_lens.steering.export import export_gguf as export_gguf
+    from noir_lens.steering.prediction import predict as predict
+    from noir_lens.tasks.task import Task as Task
 
 __version__ = "0.1.0"
 
 # Names are imported on first use: torch and TransformerLens take seconds to load.
 _HOMES = {
-    "NoirLensError": "messages",
-    "Task": "task",
+    "NoirLensError": "core.messages",
+    "Task": "tasks.task",
     "audit": "experiments.paper",
-    "chronometry": "lens",
+    "chronometry": "instruments.lens",
     "compare": "experiments.comparison",
     "compare_fingerprints": "experiments.fingerprints",
     "cross_validate": "experiments.comparison",
-    "discover": "discovery",
-    "evaluate": "evaluation",
-    "export_gguf": "export",
+    "discover": "methods.catalogue",
+    "evaluate": "steering.evaluation",
+    "export_gguf": "steering.export",
     "fingerprint": "experiments.fingerprints",
-    "head_scores": "heads",
-    "load": "storage",
+    "head_scores": "instruments.heads",
+    "load": "core.storage",
     "load_model": "model.loading",
     "load_task": "readers",
-    "predict": "evaluation",
-    "record": "recording",
+    "predict": "steering.prediction",
+    "record": "engine.recording",
     "run_study": "experiments.study",
 }
 __all__ = list(_HOMES)

@@ -8,14 +8,14 @@ from typing import Any
 import pandas as pd
 
 from noir_lens import __version__
-from noir_lens.deep_noir import DeepNoirDiscovery
+from noir_lens.core.messages import sentence
+from noir_lens.core.result import Result, html_table
+from noir_lens.core.storage import StrPath, write_atomically
 from noir_lens.experiments.comparison import Comparison
 from noir_lens.experiments.verdicts import NAMES
-from noir_lens.lens import Chronometry
-from noir_lens.messages import sentence
+from noir_lens.instruments.lens import Chronometry
+from noir_lens.methods.deep_noir import DeepNoirDiscovery
 from noir_lens.plots.files import html_figure, html_page
-from noir_lens.result import Result, html_table
-from noir_lens.storage import StrPath, write_atomically
 
 _TABLE_NOTE = (
     "The p-value is McNemar's, two-sided. KL is the change to the tokens that are not labels. "

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError
-from noir_lens.storage import StrPath, write_atomically
+from noir_lens.core.messages import NoirLensError
+from noir_lens.core.storage import StrPath, write_atomically
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA_STARTS = ("=", "+", "-", "@")

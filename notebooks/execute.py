@@ -14,7 +14,7 @@ import plotly.graph_objects as go
 from ipykernel.kernelspec import make_ipkernel_cmd
 from nbclient import NotebookClient
 
-from noir_lens.storage import write_atomically
+from noir_lens.core.storage import write_atomically
 
 NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 PLOTLY = "application/vnd.plotly.v1+json"

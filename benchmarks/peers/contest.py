@@ -12,7 +12,7 @@ from benchmarks.measures import best_seconds
 from benchmarks.peers.environments import REQUIREMENTS, ROOT, python_of
 from benchmarks.peers.protocol import Entry, Problem
 from benchmarks.tables import Tables, at_least, at_most, check_exit
-from noir_lens.evaluation import evaluate_each
+from noir_lens.steering.evaluation import evaluate_each
 
 _LEAST_SPEED_UP = {"steering-vectors, sweep": 25, "steerkit, automatic": 2}
 

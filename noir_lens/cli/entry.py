@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from noir_lens import __version__
-from noir_lens.messages import NoirLensError, first_line, log
+from noir_lens.core.messages import NoirLensError, first_line, log
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -16,11 +16,11 @@ from noir_lens.cli.options import (
     command,
 )
 from noir_lens.cli.output import OutFolder, results_folder, show
-from noir_lens.messages import NoirLensError, check_choice
+from noir_lens.core.messages import NoirLensError, check_choice
 
 if TYPE_CHECKING:
-    from noir_lens.result import Result
-    from noir_lens.task import Task
+    from noir_lens.core.result import Result
+    from noir_lens.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,9 @@ def audit(
     ] = None,
 ) -> None:
     """Count the answers that flip when a text asks for another label, by magnitude."""
+    from noir_lens.core.storage import load
     from noir_lens.experiments import paper
-    from noir_lens.steering import steering_of
-    from noir_lens.storage import load
+    from noir_lens.steering.base import steering_of
 
     saved = steering_of(load(steering)) if steering else None
     task_options = saved.origin.format.options() if saved else {}

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import noir_lens as nl
 from noir_lens.cli.options import command
 from noir_lens.cli.output import check_writable, results_folder
-from noir_lens.messages import NoirLensError, listing
+from noir_lens.core.messages import NoirLensError, listing
 
 
 @command

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from noir_lens.cli.entry import app
-from noir_lens.messages import NoirLensError, log
+from noir_lens.core.messages import NoirLensError, log
 
 if TYPE_CHECKING:
-    from noir_lens.task import Task
+    from noir_lens.tasks.task import Task
 
 Seed = Annotated[int, Option(min=0, help="Decides the split and every other draw.")]
 TrainSize = Annotated[int, Option(help="Class-balanced examples to train on.")]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from noir_lens.messages import NoirLensError, sentence
+from noir_lens.core.messages import NoirLensError, sentence
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ from typer import Option
 from noir_lens.cli.options import AsJson, command
 from noir_lens.cli.output import show
 from noir_lens.cli.steering import SavedSteering
-from noir_lens.messages import NoirLensError
+from noir_lens.core.messages import NoirLensError
 
 
 @command
@@ -19,9 +19,9 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a steering found with --positions all as a control vector for llama.cpp."""
-    from noir_lens.export import export_gguf
-    from noir_lens.steering import steering_of
-    from noir_lens.storage import load
+    from noir_lens.core.storage import load
+    from noir_lens.steering.base import steering_of
+    from noir_lens.steering.export import export_gguf
 
     if gguf.expanduser().resolve() == steering.expanduser().resolve():
         raise NoirLensError(f"--gguf would replace the steering in {steering}; name another file.")

@@ -16,7 +16,7 @@ from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
 from noir_lens.model.network import Embedded
 from noir_lens.model.steerable import Stop
-from noir_lens.prompts import Prompts
+from noir_lens.tasks.prompts import Prompts
 
 
 def record_packed(net: Network, prompts: Prompts, keep: Keep, edit: Edit) -> Trace:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from noir_lens.prompts import common_start
+from noir_lens.tasks.prompts import common_start
 
 # On a CPU, twice as many take more memory and no less time.
 _TOKENS_PER_BATCH = {"cpu": 1024, "accelerator": 8192}

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from noir_lens.core.messages import NoirLensError, first_line, notify, progress
 from noir_lens.engine.packed import record_packed
 from noir_lens.engine.packing import batches
 from noir_lens.engine.plain import record_plain
 from noir_lens.engine.trace import Edit, Keep, Trace
-from noir_lens.messages import NoirLensError, first_line, notify, progress
 from noir_lens.model import Network
 from noir_lens.model.notes import notes_on
 from noir_lens.model.signature import in_full_precision
-from noir_lens.prompts import Prompts
+from noir_lens.tasks.prompts import Prompts
 
 Engine = Callable[[Network, Prompts, Keep, Edit], Trace]
 

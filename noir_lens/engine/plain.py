@@ -10,7 +10,7 @@ from torch import Tensor
 
 from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
-from noir_lens.prompts import Prompts
+from noir_lens.tasks.prompts import Prompts
 
 
 def record_plain(net: Network, prompts: Prompts, keep: Keep, edit: Edit) -> Trace:

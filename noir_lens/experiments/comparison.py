@@ -7,26 +7,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from noir_lens import plots, stats
-from noir_lens.discovery import METHODS, discover_each
+from noir_lens import plots
+from noir_lens.core import stats
+from noir_lens.core.messages import NoirLensError, check_choice, log, notify
+from noir_lens.core.result import Result
+from noir_lens.core.sampling import fold_numbers, round_robin, seeded
 from noir_lens.engine import Trace
-from noir_lens.evaluation import Evaluation, evaluate_each
+from noir_lens.engine.recording import Recording
 from noir_lens.experiments.controls import LinearProbe, label_bias, random_like, tfidf_scores
 from noir_lens.experiments.verdicts import verdict
-from noir_lens.findings import Discovery
-from noir_lens.messages import NoirLensError, check_choice, log, notify
-from noir_lens.recording import Recording
-from noir_lens.result import Result
-from noir_lens.sampling import fold_numbers, round_robin, seeded
-from noir_lens.steering import ConstantSteering
-from noir_lens.task import Task, check_task, digests
+from noir_lens.methods.catalogue import METHODS, discover_each
+from noir_lens.methods.interface import Discovery
+from noir_lens.steering.constant import ConstantSteering
+from noir_lens.steering.evaluation import Evaluation, evaluate_each
+from noir_lens.tasks.copies import digests
+from noir_lens.tasks.task import Task, check_task
 
 ROWS = ("unsteered", "bias", "random", "deep-noir", "relay", "probe", "tf-idf")
 _FEWEST_BALANCED = 60
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Comparison(Result):
+class Comparison(Result, tag="comparison"):
     """Held-out scores of each of `ROWS`."""
 
     evaluations: dict[str, tuple[Evaluation, ...]]

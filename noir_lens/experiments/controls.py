@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from noir_lens import stats
+from noir_lens.core import stats
+from noir_lens.core.ridge import Ridge, Standardiser, fit_ridge
+from noir_lens.core.sampling import seeded
 from noir_lens.engine import Trace
-from noir_lens.recording import Recording
-from noir_lens.ridge import Ridge, Standardiser, fit_ridge
-from noir_lens.sampling import seeded
-from noir_lens.steering import ConstantSteering, constant_steering
-from noir_lens.task import Task
+from noir_lens.engine.recording import Recording
+from noir_lens.steering.constant import ConstantSteering, constant_steering
+from noir_lens.tasks.task import Task
 
 
 def label_bias(recording: Recording) -> Float[np.ndarray, " label"]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Int
 
-from noir_lens import stats
-from noir_lens.messages import sentence
+from noir_lens.core import stats
+from noir_lens.core.messages import sentence
 
 NAMES = {"deep-noir": "Deep Noir", "relay": "the relay"}
 _LEVEL, _Z = 0.01, 2.576

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from noir_lens.messages import NoirLensError
+from noir_lens.core.messages import NoirLensError
 from noir_lens.model.bridged import Bridged
 from noir_lens.model.hooked import Hooked
 from noir_lens.model.huggingface import HuggingFace

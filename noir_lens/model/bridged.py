@@ -7,12 +7,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.hooks import RemovableHandle
 
-from noir_lens.messages import NoirLensError
-from noir_lens.model.huggingface import on_decoder_call
+from noir_lens.core.messages import NoirLensError
 from noir_lens.model.network import AttentionRule, Embedded, Network, soft_cap_of
-from noir_lens.model.steerable import CallHook, Stop, shadowed
+from noir_lens.model.steerable import Stop, shadowed
 
 
 class Bridged(Network):
@@ -26,9 +24,6 @@ class Bridged(Network):
 
     def modules(self) -> list[nn.Module]:
         return list(nn.ModuleList([self.model, self.model.original_model]).modules())
-
-    def on_call(self, hook: CallHook) -> RemovableHandle:
-        return on_decoder_call(self.model.original_model, hook)
 
     def embed(self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> Embedded:
         # The model prepares each block's arguments in its own way: call it, and collect them.

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from noir_lens.messages import NoirLensError, first_line
+from noir_lens.core.messages import NoirLensError, first_line
 from noir_lens.model.steerable import shadowed
 
 _BYTES_IN_4BIT = 4.5 / 8  # with a float32 scale for every 64 weights

@@ -1,24 +1,13 @@
 """HookedTransformer, which TransformerLens has up to 3.9."""
 
-from typing import Any
-
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from noir_lens.model.network import AttentionRule, Embedded, Network, soft_cap_of
-from noir_lens.model.steerable import CallHook
 
 
 class Hooked(Network):
-    def on_call(self, hook: CallHook) -> RemovableHandle:
-        def call(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-            cache = kwargs.get("past_kv_cache_entry")
-            hook(kwargs.get("attention_mask"), 0 if cache is None else cache.past_keys.shape[1])
-
-        return self.blocks[0].register_forward_pre_hook(call, with_kwargs=True)
-
     def embed(self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]) -> Embedded:
         stream = self.model.embed(tokens[:, None])[:, 0]
         if self.model.cfg.positional_embedding_type == "standard":

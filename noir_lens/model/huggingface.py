@@ -6,8 +6,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from noir_lens.messages import NoirLensError
-from noir_lens.model.steerable import CallHook, Hook, Steerable, on_output
+from noir_lens.core.messages import NoirLensError
+from noir_lens.model.steerable import Hook, Steerable, on_output
 
 _ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
 _PROJECTION_NAMES = ("o_proj", "c_proj", "dense", "out_proj")
@@ -41,9 +41,6 @@ class HuggingFace(Steerable):
                 return _on_input(module, hook)
         raise self._unfamiliar()
 
-    def on_call(self, hook: CallHook) -> RemovableHandle:
-        return on_decoder_call(self.model, hook)
-
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         return self.model(tokens, use_cache=False).logits
 
@@ -52,19 +49,6 @@ class HuggingFace(Steerable):
             f"Cannot find the blocks and attention heads of {self.name}; "
             "load it with noir_lens.load_model instead."
         )
-
-
-def on_decoder_call(model: Any, hook: CallHook) -> RemovableHandle:
-    def call(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-        mask, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
-        if mask is not None and getattr(mask, "ndim", None) != 2:
-            raise NoirLensError(
-                "Steering finds the answer position from a [batch, position] attention mask; "
-                "pass one, and leave the cache implementation at its default."
-            )
-        hook(mask, 0 if cache is None else int(cache.get_seq_length()))
-
-    return model.get_decoder().register_forward_pre_hook(call, with_kwargs=True)
 
 
 def _on_input(module: nn.Module, hook: Hook) -> RemovableHandle:

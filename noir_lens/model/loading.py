@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from noir_lens.messages import NoirLensError, check_choice, first_line, import_extra, notify
+from noir_lens.core.messages import NoirLensError, check_choice, first_line, import_extra, notify
+from noir_lens.core.storage import StrPath
 from noir_lens.model.checkpoints import Checkpoint
 from noir_lens.model.memory import check_room, free_bytes
-from noir_lens.storage import StrPath
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from noir_lens.messages import NoirLensError
+from noir_lens.core.messages import NoirLensError
 
 _CGROUP = Path("/sys/fs/cgroup")
 

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from noir_lens.core.storage import Saved
 from noir_lens.model.notes import notes_on, weights_of
 from noir_lens.model.steerable import Steerable
-from noir_lens.storage import Saved
 
 _TOKENS = 12
 _SAMPLES = 64
@@ -26,7 +26,7 @@ _HEAD_GAP = (2e-2, 1e-1)  # as a share of the heads' norm
 
 
 @dataclass(frozen=True, eq=False)
-class Signature(Saved):
+class Signature(Saved, tag="signature"):
     """Checksums of a model's matrices, and what it computes on a fixed string of tokens.
 
     The checksums survive a change of precision, and the logits survive folding and centring.

@@ -13,9 +13,6 @@ from torch.utils.hooks import RemovableHandle
 Hook = Callable[[Tensor], Tensor | None]
 """Given an activation, returns its replacement, or `None` to leave it."""
 
-CallHook = Callable[[Tensor | None, int], None]
-"""Given a forward call's attention mask, if any, and the number of tokens already cached."""
-
 # Hooks from these modules are plumbing. Any other hook is the user's.
 _PLUMBING = ("transformer_lens.model_bridge.", "transformers.", "accelerate.", "torch.")
 
@@ -53,10 +50,6 @@ class Steerable(ABC):
     @abstractmethod
     def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
         """Hook the heads' outputs. Their head axes may or may not be flattened into one."""
-
-    @abstractmethod
-    def on_call(self, hook: CallHook) -> RemovableHandle:
-        """Hook the start of every forward pass, however it was asked for."""
 
     @abstractmethod
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import plotly.graph_objects as go
 
-from noir_lens.messages import NoirLensError, first_line, import_extra
+from noir_lens.core.messages import NoirLensError, first_line, import_extra
+from noir_lens.core.storage import StrPath, write_atomically
 from noir_lens.plots import theme
-from noir_lens.storage import StrPath, write_atomically
 
 SUFFIXES = (".html", ".png", ".svg", ".pdf")
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")

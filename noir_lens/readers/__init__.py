@@ -6,12 +6,12 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from noir_lens.messages import NoirLensError, check_choice, notify
+from noir_lens.core.messages import NoirLensError, check_choice, notify
 from noir_lens.readers.cells import column_texts
 from noir_lens.readers.columns import choose_text, choose_text_and_label
 from noir_lens.readers.labels import label_words
 from noir_lens.readers.sources import read_table, source_name
-from noir_lens.task import Task, checked_texts
+from noir_lens.tasks.task import Task, checked_texts
 
 __all__ = ["BUILT_IN_TEMPLATES", "load_task", "load_texts"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError, first_line, import_extra, listing, notify
+from noir_lens.core.messages import NoirLensError, first_line, import_extra, listing, notify
 from noir_lens.readers.files import check_size
 from noir_lens.readers.headers import table_from_rows
 from noir_lens.readers.huggingface import with_class_names

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 
 import pandas as pd
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError, notify
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError, notify
 from noir_lens.readers.cells import cell_key, cell_text
 
 # "text" and "label" win outright. The other names win if the column's content agrees.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import clevercsv
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError, notify
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError, notify
 from noir_lens.readers.cells import cell_key
 from noir_lens.readers.columns import TEXT_NAMES, USUAL_NAMES
 

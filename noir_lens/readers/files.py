@@ -5,8 +5,8 @@ from pathlib import Path
 
 import charset_normalizer
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError, notify
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError, notify
 
 # In order of trust. Left to choose among all code pages, the detector mistakes one for another.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.readers.files import check_size, read_texts
 
 _SYSTEM_FILES = {"__MACOSX", "Thumbs.db", "desktop.ini"}

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.readers.cells import cell_key, cell_text, is_number
 from noir_lens.readers.columns import USUAL_NAMES
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError, first_line, listing, notify
+from noir_lens.core.messages import NoirLensError, first_line, listing, notify
 from noir_lens.readers.files import check_size
 
 PREFIX = "hf:"

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError, listing, notify
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.readers.cells import cell_key, is_number
 
 # In less data than this, a label that occurs once is no sign of a slip.

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError, listing
+from noir_lens.core.messages import NoirLensError, listing
 from noir_lens.readers.headers import table_from_rows
 
 _GAP = re.compile(r"[\s,\ufeff]*")

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.messages import NoirLensError, first_line
+from noir_lens.core.messages import NoirLensError, first_line
 from noir_lens.readers import huggingface
 from noir_lens.readers.binary import read_parquet, read_spreadsheet
 from noir_lens.readers.delimited import is_plain_lines, split_rows

@@ -10,7 +10,7 @@ import tiny
 import noir_lens as nl
 from noir_lens.cli import main
 from noir_lens.cli.output import results_folder
-from noir_lens.messages import log
+from noir_lens.core.messages import log
 
 TEMPLATE = tiny.TEMPLATE.replace("\n", "\\n")
 

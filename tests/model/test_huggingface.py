@@ -9,7 +9,7 @@ import tiny
 import torch
 
 import noir_lens as nl
-from noir_lens.steering import constant_steering
+from noir_lens.steering.constant import constant_steering
 
 TRAIN, HELD_OUT = tiny.task(30).split(24)
 

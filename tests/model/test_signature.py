@@ -8,7 +8,7 @@ import noir_lens as nl
 from noir_lens.model import as_steerable
 from noir_lens.model.notes import notes_on
 from noir_lens.model.signature import signature_of
-from noir_lens.steering import constant_steering
+from noir_lens.steering.constant import constant_steering
 
 needs_hooked = pytest.mark.skipif(not tiny.HookedTransformer, reason="gone from TransformerLens 4")
 

@@ -14,7 +14,7 @@ from benchmarks.__main__ import GROUPS, main
 from benchmarks.measures import seconds_and_growth, share_in_products
 from benchmarks.peers.protocol import Problem
 from benchmarks.tables import at_least, at_most
-from noir_lens.messages import log
+from noir_lens.core.messages import log
 
 SOME_GPT2 = [f"{kind}-gpt2" for kind in tiny.KINDS]
 

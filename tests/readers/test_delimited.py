@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError
 from noir_lens.readers import load_task, load_texts
 
 ROWS = [

@@ -6,8 +6,8 @@ import datasets
 import pandas as pd
 import pytest
 
-from noir_lens import limits
-from noir_lens.messages import NoirLensError
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError
 from noir_lens.readers import load_task, load_texts
 from noir_lens.tables import write_table
 

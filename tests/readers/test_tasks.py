@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from noir_lens.messages import NoirLensError
+from noir_lens.core.messages import NoirLensError
 from noir_lens.readers import load_task, load_texts
 
 TEXTS = ("win a prize now", "see you at noon", "cheap pills here", "lunch is ready")

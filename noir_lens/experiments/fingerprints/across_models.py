@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from noir_lens import storage
+from noir_lens.core import storage
+from noir_lens.core.messages import NoirLensError, check_choice, listing
+from noir_lens.core.result import Result
 from noir_lens.experiments.fingerprints.one_model import Fingerprint
 from noir_lens.experiments.fingerprints.one_run import Run
 from noir_lens.experiments.fingerprints.profiles import MEASURES, depths, profile, rank_correlation
-from noir_lens.messages import NoirLensError, check_choice, listing
 from noir_lens.plots import fingerprints as plots
-from noir_lens.result import Result
 
 _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class FingerprintComparison(Result):
+class FingerprintComparison(Result, tag="fingerprint-comparison"):
     """Profiles on one grid of relative depths. Where `task` may be left out, it is the first."""
 
     fingerprints: dict[str, Fingerprint]

@@ -15,13 +15,13 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from noir_lens import stats
-from noir_lens.deep_noir.directions import masked_directions
-from noir_lens.deep_noir.magnitudes import HIGHEST, LOWEST, Trier
+from noir_lens.core import stats
+from noir_lens.core.messages import NoirLensError
 from noir_lens.engine import Edit
-from noir_lens.messages import NoirLensError
-from noir_lens.recording import Recording
-from noir_lens.task import Task
+from noir_lens.engine.recording import Recording
+from noir_lens.methods.deep_noir.directions import masked_directions
+from noir_lens.methods.deep_noir.magnitudes import HIGHEST, LOWEST, Trier
+from noir_lens.tasks.task import Task
 
 MAGNITUDE = 5.0
 MIN_PER_CLASS = 5  # one for each fold

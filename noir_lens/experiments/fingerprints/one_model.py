@@ -11,21 +11,22 @@ import numpy as np
 import pandas as pd
 
 from noir_lens import __version__
+from noir_lens.core.messages import NoirLensError, check_choice, listing, log, progress
+from noir_lens.core.result import Result
 from noir_lens.experiments.fingerprints.gains import MAGNITUDE, check_measurable
 from noir_lens.experiments.fingerprints.one_run import CURVES, Run
 from noir_lens.experiments.fingerprints.profiles import MEASURES, rank_correlation
 from noir_lens.experiments.fingerprints.topology import Topology
-from noir_lens.messages import NoirLensError, check_choice, listing, log, progress
 from noir_lens.plots import fingerprints as plots
-from noir_lens.prompts import PromptFormat
-from noir_lens.result import Result
-from noir_lens.task import Task, digests
+from noir_lens.tasks.copies import digests
+from noir_lens.tasks.prompts import PromptFormat
+from noir_lens.tasks.task import Task
 
 Templates = Sequence[str] | Mapping[str, Sequence[str]] | None
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Fingerprint(Result):
+class Fingerprint(Result, tag="fingerprint"):
     """A run for each task, template and seed. Where `task` may be left out, it is the first."""
 
     model: str

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from noir_lens import stats
-from noir_lens.deep_noir import Settings, find_vector
+from noir_lens.core import stats
+from noir_lens.core.storage import Saved
+from noir_lens.engine.recording import Recording, record
 from noir_lens.experiments.fingerprints.topology import Topology
-from noir_lens.lens import chronometry
-from noir_lens.recording import Recording, record
-from noir_lens.relay import fit_relay
-from noir_lens.storage import Saved
-from noir_lens.task import Task
+from noir_lens.instruments.lens import chronometry
+from noir_lens.methods.deep_noir import Settings, find_vector
+from noir_lens.methods.relay import fit_relay
+from noir_lens.tasks.task import Task
 
 CURVES = ("lens", "probe")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Run(Saved):
+class Run(Saved, tag="fingerprint-run"):
     task: str
     template: int
     """0 is the task's own template."""

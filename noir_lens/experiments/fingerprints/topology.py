@@ -8,25 +8,25 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from noir_lens.core.result import Result
+from noir_lens.engine.recording import Recording, record
 from noir_lens.experiments.fingerprints.gains import (
     MAGNITUDE,
     check_measurable,
     control_auroc,
     head_gains,
 )
-from noir_lens.heads import HeadScores, score_heads
+from noir_lens.instruments.heads import HeadScores, score_heads
+from noir_lens.methods.relay import RelayDiscovery, fit_relay
 from noir_lens.plots import fingerprints as plots
-from noir_lens.recording import Recording, record
-from noir_lens.relay import RelayDiscovery, fit_relay
-from noir_lens.result import Result
-from noir_lens.task import Task, check_task
+from noir_lens.tasks.task import Task, check_task
 
 MAPS = ("attribution", "gain", "reads")
 PerHead = Float[np.ndarray, "layer head"]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Topology(Result):
+class Topology(Result, tag="topology"):
     """Which heads the answer depends on, where it can be corrected, and where it is decodable."""
 
     model: str

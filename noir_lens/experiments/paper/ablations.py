@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from noir_lens.deep_noir import Settings, find_vector
+from noir_lens.core.messages import check_choice
+from noir_lens.core.sampling import seeded
+from noir_lens.engine.recording import Recording
 from noir_lens.experiments.paper.baselines import BASELINES
 from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.variants import UNCALIBRATED, Variant, Variants, score_variants
-from noir_lens.messages import check_choice
-from noir_lens.recording import Recording
-from noir_lens.sampling import seeded
-from noir_lens.steering import ConstantSteering
-from noir_lens.task import Task
+from noir_lens.methods.deep_noir import Settings, find_vector
+from noir_lens.steering.constant import ConstantSteering
+from noir_lens.tasks.task import Task
 
 LENS_WEIGHTS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
@@ -41,7 +41,7 @@ VARIANTS: dict[str, Variant] = {
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Ablations(Variants):
+class Ablations(Variants, tag="ablations"):
     @property
     def weight_ratios(self) -> pd.DataFrame:
         """A row per fold and lens weight: the top layers, against those at the usual weight."""

@@ -9,19 +9,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from noir_lens.discovery import METHODS, discover_each
+from noir_lens.core.messages import NoirLensError, log
+from noir_lens.core.sampling import seeded
 from noir_lens.engine import Trace
 from noir_lens.experiments.comparison import held_out_sample
 from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.vulnerability import Attack, Audit, Point
-from noir_lens.findings import Discovery
-from noir_lens.injections import built_in_sentences, inject
-from noir_lens.messages import NoirLensError, log
+from noir_lens.methods.catalogue import METHODS, discover_each
+from noir_lens.methods.interface import Discovery
 from noir_lens.model import as_network
-from noir_lens.sampling import seeded
-from noir_lens.scoring import Observer, measure_answers
-from noir_lens.steering import Steering, steering_of
-from noir_lens.task import Task, check_task, checked_texts
+from noir_lens.steering.base import Steering, steering_of
+from noir_lens.steering.shared_pass import Observer, measure_answers
+from noir_lens.tasks.injections import built_in_sentences, inject
+from noir_lens.tasks.task import Task, check_task, checked_texts
 
 SCALES = (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
 
@@ -95,7 +95,7 @@ def _divide_for(
 ) -> tuple[list[Task], Task]:
     """The steering's own train examples, if the task has them, and a sample of the others."""
     check_task(task)
-    task = steering.formatted(task).distinct()
+    task = steering.origin.formatted(task).distinct()
     seen = steering.origin.seen(task)
     if len(set(task[~seen].labels)) < 2:
         raise NoirLensError(

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from noir_lens import stats
-from noir_lens.deep_noir import Settings
-from noir_lens.deep_noir.directions import Direction, masked_directions
-from noir_lens.deep_noir.magnitudes import HIGHEST, LOWEST, Trial, Trier
-from noir_lens.deep_noir.selection import select
+from noir_lens.core import stats
+from noir_lens.core.sampling import seeded
+from noir_lens.engine.recording import Recording
 from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.variants import UNCALIBRATED, Variant, Variants, score_variants
-from noir_lens.recording import Recording
-from noir_lens.sampling import seeded
-from noir_lens.steering import ConstantSteering, constant_steering
-from noir_lens.task import Task
+from noir_lens.methods.deep_noir import Settings
+from noir_lens.methods.deep_noir.directions import Direction, masked_directions
+from noir_lens.methods.deep_noir.magnitudes import HIGHEST, LOWEST, Trial, Trier
+from noir_lens.methods.deep_noir.selection import select
+from noir_lens.steering.constant import ConstantSteering, constant_steering
+from noir_lens.tasks.task import Task
 
 _GRID_LAYERS = 8
 _GRID_MAGNITUDES = (0.5, 1.0, 2.0, 5.0, 10.0, 20.0)

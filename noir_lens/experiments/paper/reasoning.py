@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.experiments.comparison import Comparison, compare
-from noir_lens.messages import NoirLensError, listing, notify
-from noir_lens.task import Task, check_task
+from noir_lens.tasks.task import Task, check_task
 
 TEMPLATE = "Question: {text}\nAnswer:"
 

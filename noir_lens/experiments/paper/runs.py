@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.stats import t as student
 
-from noir_lens import stats
-from noir_lens.evaluation import Evaluation
+from noir_lens.core import stats
 from noir_lens.experiments.comparison import held_out_sample
-from noir_lens.task import Task, check_task
+from noir_lens.steering.evaluation import Evaluation
+from noir_lens.tasks.task import Task, check_task
 
 RUN_COLUMNS = ["method", "fold", "unsteered", "accuracy", "p"]
 _SIGNIFICANT = 0.05

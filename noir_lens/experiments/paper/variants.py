@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from noir_lens.deep_noir import DeepNoirDiscovery, Settings, find_vector
-from noir_lens.deep_noir.ranking import LayerRanking
-from noir_lens.evaluation import Evaluation, evaluate_each
+from noir_lens.core.messages import log
+from noir_lens.core.result import Result
+from noir_lens.engine.recording import Recording, record
 from noir_lens.experiments.controls import label_bias
 from noir_lens.experiments.paper.runs import list_runs, summarise_runs
-from noir_lens.messages import log
+from noir_lens.methods.deep_noir import DeepNoirDiscovery, Settings, find_vector
+from noir_lens.methods.deep_noir.ranking import LayerRanking
 from noir_lens.plots import experiments as figures
-from noir_lens.recording import Recording, record
-from noir_lens.result import Result
-from noir_lens.steering import ConstantSteering
-from noir_lens.task import Task
+from noir_lens.steering.constant import ConstantSteering
+from noir_lens.steering.evaluation import Evaluation, evaluate_each
+from noir_lens.tasks.task import Task
 
 Variant = Callable[[Recording], ConstantSteering]
 
@@ -26,7 +26,7 @@ UNCALIBRATED = 5.0
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Variants(Result):
+class Variants(Result, tag="variants"):
     """Held-out scores of Deep Noir, of other ways to find its vector, and of the bias control."""
 
     evaluations: dict[str, tuple[Evaluation, ...]]

@@ -16,22 +16,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from noir_lens import stats
-from noir_lens.discovery import discover
+from noir_lens.core import stats
+from noir_lens.core.messages import NoirLensError, check_whole, log, notify
+from noir_lens.core.result import Result
 from noir_lens.engine import Trace
-from noir_lens.evaluation import Evaluation, evaluate_each
 from noir_lens.experiments.paper.runs import divide
-from noir_lens.messages import NoirLensError, check_whole, log, notify
+from noir_lens.methods.catalogue import discover
 from noir_lens.model import Network, as_network
 from noir_lens.model.steerable import on_output
 from noir_lens.plots import experiments as figures
-from noir_lens.result import Result
-from noir_lens.steering import ConstantSteering, Steering
-from noir_lens.task import Task
+from noir_lens.steering.base import Steering
+from noir_lens.steering.constant import ConstantSteering
+from noir_lens.steering.evaluation import Evaluation, evaluate_each
+from noir_lens.tasks.task import Task
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Washout(Result):
+class Washout(Result, tag="washout"):
     measures: pd.DataFrame
     """`to_frame` for each fold, before averaging."""
     evaluations: dict[str, tuple[Evaluation, ...]]

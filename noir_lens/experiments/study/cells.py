@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import noir_lens
+from noir_lens.core.messages import log
+from noir_lens.core.result import Result
 from noir_lens.experiments import paper
 from noir_lens.experiments.comparison import compare
 from noir_lens.experiments.study.table import Place
-from noir_lens.messages import log
 from noir_lens.model.loading import load_model, locate
-from noir_lens.result import Result
-from noir_lens.task import Task
+from noir_lens.tasks.task import Task
 
 EXPERIMENTS: dict[str, Callable[..., Result]] = {
     "compare": compare,

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from noir_lens.deep_noir import Settings
+from noir_lens.core.messages import NoirLensError, check_choice, first_line
 from noir_lens.experiments.study.cells import EXPERIMENTS, Cell, ModelSource
 from noir_lens.experiments.study.table import Place
-from noir_lens.messages import NoirLensError, check_choice, first_line
+from noir_lens.methods.deep_noir import Settings
 from noir_lens.readers import BUILT_IN_TEMPLATES, load_task
 from noir_lens.readers.huggingface import PREFIX
-from noir_lens.task import Task
+from noir_lens.tasks.task import Task
 
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]

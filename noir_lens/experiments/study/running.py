@@ -5,12 +5,12 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+from noir_lens.core.messages import NoirLensError, first_line, import_extra, log, notify
+from noir_lens.core.result import Result
+from noir_lens.core.storage import StrPath, load
 from noir_lens.experiments.study.cells import Cell, run_cell, unload
 from noir_lens.experiments.study.plan import plan_cells
 from noir_lens.experiments.study.table import Outcome, Study
-from noir_lens.messages import NoirLensError, first_line, import_extra, log, notify
-from noir_lens.result import Result
-from noir_lens.storage import StrPath, load
 
 Job = tuple[Cell, str | None]
 """The arguments of `run_cell`."""

@@ -5,16 +5,16 @@ from typing import Any
 
 import pandas as pd
 
+from noir_lens.core.result import Result
+from noir_lens.core.storage import Saved
 from noir_lens.experiments.paper.runs import RUN_COLUMNS, list_runs, summarise_runs
 from noir_lens.plots import experiments as figures
-from noir_lens.result import Result
-from noir_lens.storage import Saved
 
 _ROW = ["model", "task", "experiment"]
 
 
 @dataclass(frozen=True)
-class Place(Saved):
+class Place(Saved, tag="study-place"):
     """Where a cell stands in the study. Those that differ only in the seed share their rows."""
 
     model: str
@@ -27,7 +27,7 @@ class Place(Saved):
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome(Saved):
+class Outcome(Saved, tag="study-outcome"):
     """A cell's result, or why it has none."""
 
     place: Place
@@ -36,7 +36,7 @@ class Outcome(Saved):
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Study(Result):
+class Study(Result, tag="study"):
     name: str
     cells: tuple[Outcome, ...]
 

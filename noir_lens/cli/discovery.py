@@ -1,0 +1,100 @@
+"""The main command: find steerings, score them beside their controls, and report."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+import noir_lens as nl
+from noir_lens.cli.options import (
+    AsJson,
+    DataOptions,
+    MaxHeldOut,
+    ModelOptions,
+    Seed,
+    TrainSize,
+    command,
+)
+from noir_lens.cli.output import OutFolder, results_folder, show
+from noir_lens.core.messages import NoirLensError
+
+_TRAIN_SIZE, _MAX_HELD_OUT = 50, 500
+
+
+@command
+def discover(
+    data: DataOptions,
+    model: ModelOptions,
+    train_size: TrainSize = _TRAIN_SIZE,
+    max_held_out: MaxHeldOut = _MAX_HELD_OUT,
+    folds: Annotated[
+        int | None, Option(min=1, help="This many disjoint train sets, or folds to cross-validate.")
+    ] = None,
+    cross_validate: Annotated[
+        bool, Option("--cross-validate", help="Score all rows in 5 folds, then train on all.")
+    ] = False,
+    mask: Annotated[str, Option(help="Deep Noir's mask: heads, slices or none.")] = "heads",
+    positions: Annotated[str, Option(help="Where Deep Noir steers: answer or all.")] = "answer",
+    rounds: Annotated[int, Option(help="Deep Noir's rounds, at most 5.")] = 1,
+    harden: Annotated[bool, Option("--harden", help="Also fit on injected copies.")] = False,
+    seed: Seed = 0,
+    out: OutFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find both steerings, score them beside their controls, and write a report."""
+    if cross_validate and (
+        (train_size, max_held_out) != (_TRAIN_SIZE, _MAX_HELD_OUT) or folds == 1
+    ):
+        raise NoirLensError(
+            "--cross-validate trains on and scores every row, in 2 folds or more; leave out "
+            "--train-size, --max-held-out and --folds 1."
+        )
+    task = data.load()
+    folder = results_folder(out, task.name)
+    if cross_validate:
+        train = task.distinct()
+    else:
+        (train, *_), _ = split = task.folds(train_size, folds or 1, seed)
+
+    from noir_lens.experiments.comparison import compare_split
+    from noir_lens.methods.deep_noir import Settings
+    from noir_lens.plots import save_figure
+    from noir_lens.report import write_report
+
+    options: dict[str, Any] = {"mask": mask, "positions": positions, "rounds": rounds}
+    Settings(**options)  # a mistake in these should not wait for the model
+    options |= {"seed": seed, "harden": harden}
+    loaded = model.load()
+    recording = None if harden else nl.record(loaded, train, positions=positions, seed=seed)
+    curve = nl.chronometry(loaded, train, recording=recording)
+    if cross_validate:
+        result = nl.cross_validate(loaded, train, folds=folds or 5, recording=recording, **options)
+    else:
+        result = compare_split(loaded, *split, max_held_out, recording=recording, **options)
+
+    found = {method: discoveries[0] for method, discoveries in result.discoveries.items()}
+    results = {**found, "chronometry": curve, "comparison": result}
+    files = {name: one.save(folder / f"{name}.safetensors") for name, one in results.items()}
+    files["curve"] = save_figure(curve.plot(), folder / "crystallization.html")
+    files["report"] = write_report(folder / "report.html", result, curve)
+    scored = "cross-validated" if cross_validate else "held-out"
+    lines = [
+        f"Scores are on {len(result.targets)} {scored} examples. {result.verdict}",
+        f"Chronometry: {curve.summary()}",
+        *(f"{method}: {one.summary()}" for method, one in found.items()),
+        f"Recommended, from the train examples alone: {result.recommended}.",
+    ]
+    show(
+        as_json,
+        "\n".join(lines),
+        result.to_frame() if as_json else result.overview(),
+        files,
+        model=curve.model,
+        task=task.name,
+        classes=task.classes,
+        n_train=len(train),
+        n_held_out=len(result.targets),
+        crystallization_layer=curve.crystallization_layer,
+        verdict=result.verdict,
+        recommended=result.recommended,
+        chosen={method: one.chosen.to_dict("records") for method, one in found.items()},
+    )

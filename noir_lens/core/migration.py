@@ -1,0 +1,53 @@
+"""Reading files of format 1, which named each kind by its Python class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Fields = dict[str, Any]
+
+_TAGS = {
+    "Ablations": "ablations",
+    "Attack": "audit-attack",
+    "Audit": "audit",
+    "Chronometry": "chronometry",
+    "Comparison": "comparison",
+    "ConstantSteering": "constant-steering",
+    "DeepNoirDiscovery": "deep-noir-discovery",
+    "Direction": "direction",
+    "Evaluation": "evaluation",
+    "Fingerprint": "fingerprint",
+    "FingerprintComparison": "fingerprint-comparison",
+    "HeadScores": "head-scores",
+    "LayerRanking": "layer-ranking",
+    "Origin": "origin",
+    "Outcome": "study-outcome",
+    "Place": "study-place",
+    "Point": "audit-point",
+    "PromptFormat": "prompt-format",
+    "PromptLens": "prompt-lens",
+    "Reader": "relay-reader",
+    "RelayDiscovery": "relay-discovery",
+    "RelaySteering": "relay-steering",
+    "Run": "fingerprint-run",
+    "Signature": "signature",
+    "Study": "study",
+    "Topology": "topology",
+    "Variants": "variants",
+    "Washout": "washout",
+}
+
+
+def _origin(fields: Fields) -> Fields:
+    """Only exact repeats of the train texts can be known."""
+    return fields | dict.fromkeys(("train_cores", "train_prompts"), np.empty(0, np.int64))
+
+
+_UPGRADES: dict[str, Callable[[Fields], Fields]] = {"origin": _origin}
+
+
+def from_format_1(name: str, fields: Fields) -> tuple[str, Fields]:
+    """The tag and fields that an object of format 1 has today. Its parts are upgraded already."""
+    tag = _TAGS[name]
+    return tag, _UPGRADES.get(tag, dict)(fields)

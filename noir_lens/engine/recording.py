@@ -1,0 +1,142 @@
+"""The one pass over the train examples that every phase and both methods draw on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from noir_lens.core import limits
+from noir_lens.core.messages import NoirLensError, check_choice
+from noir_lens.core.sampling import fold_numbers, round_robin, seeded
+from noir_lens.engine import VIEWS, Edit, Keep, Trace, traces
+from noir_lens.model import Network, as_network
+from noir_lens.model.memory import check_room
+from noir_lens.model.notes import notes_on
+from noir_lens.tasks.prompts import Prompts
+from noir_lens.tasks.task import Task, check_task
+
+SAMPLE_SIZE = 128
+_FOLDS = 5
+POSITIONS = ("answer", "all")
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A pass over a task. Edits can be replayed on a sample of up to `SAMPLE_SIZE` examples."""
+
+    task: Task
+    train: Task
+    """The examples as they were given. `task` has injected copies too, when hardening."""
+    seed: int
+    net: Network = field(repr=False)
+    prompts: Prompts = field(repr=False)
+    keep: Keep = field(repr=False)
+    trace: Trace = field(repr=False)
+    sample: Trace = field(repr=False)
+    sample_rows: list[int] = field(repr=False)
+    notes: dict[str, Any] = field(repr=False)
+    """The model's notes at the time. They are replaced when its weights change."""
+    user_hooks: list[int] = field(repr=False)
+    groups: Int[np.ndarray, " example"] = field(repr=False)
+    """Examples with the same number are copies of one another, and stay in one fold."""
+
+    @property
+    def sample_targets(self) -> Int[np.ndarray, " example"]:
+        return self.task.targets[self.sample_rows]
+
+    @property
+    def folds(self) -> Int[np.ndarray, " example"]:
+        """Each example's fold, wherever a method cross-validates."""
+        return fold_numbers(self.task.targets, _FOLDS, seeded(self.seed), self.groups)
+
+    @property
+    def sample_folds(self) -> Int[np.ndarray, " example"]:
+        return self.folds[self.sample_rows]
+
+    def label_logits(self, stream: torch.Tensor) -> np.ndarray:
+        """The lens on some streams, as `[..., label]`."""
+        with torch.no_grad():
+            return self.net.logits(stream, self.prompts.label_ids).double().numpy()
+
+    @cached_property
+    def unsteered(self) -> Float[np.ndarray, "example label"]:
+        """The sample's own label logits."""
+        return self.label_logits(self.sample.resid[:, -1])
+
+    def what_if(self, edits: Sequence[Edit]) -> Float[np.ndarray, "edit example label"]:
+        """The sample's label logits under each edit."""
+        with self.net.evaluating():
+            return self.label_logits(self.sample.what_if(edits))
+
+    def stream_norm(self, layer: int) -> float:
+        """The median norm of the stream that enters a layer, at the answer position."""
+        return float(self.trace.resid[:, layer - 1].norm(dim=-1).quantile(0.5))
+
+    def check_fits(self, model: Any, task: Task) -> None:
+        def contents(task: Task) -> tuple[Any, ...]:
+            return task.texts, task.labels, task.format.for_model(model)
+
+        same_model = model is self.net.model and notes_on(self.net) is self.notes
+        same_hooks = self.net.user_hooks() == self.user_hooks
+        if not (same_model and same_hooks and contents(task) == contents(self.task)):
+            raise NoirLensError(
+                "This recording is of another task or model, or the weights or hooks have "
+                "changed since; record again."
+            )
+
+
+def record(model: Any, task: Task, *, positions: str = "answer", seed: int = 0) -> Recording:
+    """Run the model over a task once, for `chronometry` and `discover` to share as `recording=`."""
+    check_choice("positions", positions, POSITIONS)
+    check_trainable(task)
+    keep = Keep(heads=True, replay_from=0, everywhere=positions == "all")
+    return record_keeping(as_network(model), task, keep, seed)
+
+
+def record_keeping(net: Network, task: Task, keep: Keep, seed: int) -> Recording:
+    prompts = task.prompts(net.model)
+    rows = round_robin(task.targets, SAMPLE_SIZE, seeded(seed))
+    _check_memory(net, prompts, rows, keep)
+    with net.evaluating():
+        parts = traces(net, prompts, keep, together=rows)
+        _, sample = first = next(parts)
+        whole = Trace.join((part for some in ([first], parts) for part in some), len(task))
+    state = (notes_on(net), net.user_hooks())
+    return Recording(task, task, seed, net, prompts, keep, whole, sample, rows, *state, task.groups)
+
+
+def check_trainable(task: Task) -> None:
+    check_task(task)
+    task.check_every_class_occurs()
+    counts = np.bincount(task.targets, minlength=len(task.classes))
+    if counts.min() < limits.MIN_TRAIN_PER_CLASS:
+        raise NoirLensError(
+            f"Too few examples: {task.classes[counts.argmin()]!r} has {counts.min()}; train on "
+            f"at least {limits.MIN_TRAIN_PER_CLASS} of each class, and better 25."
+        )
+    if len(task) > limits.MAX_TRAIN_EXAMPLES:
+        raise NoirLensError(
+            f"{len(task):,} train examples are over the limit of {limits.MAX_TRAIN_EXAMPLES:,}; "
+            "take a sample with task.split(n). About 50 are often enough."
+        )
+
+
+def _check_memory(net: Network, prompts: Prompts, rows: list[int], keep: Keep) -> None:
+    kv_heads = getattr(net.model.cfg, "n_key_value_heads", None) or net.n_heads
+    per_token = 2 * kv_heads * net.d_head + keep.everywhere * net.d_model
+    tokens = sum(len(prompts.tokens[row]) for row in rows)
+    kept_layers = net.n_layers - (keep.replay_from or 0)
+    for_replay = tokens * kept_layers * per_token * net.embedding.element_size()
+    per_example = net.n_layers * (len(VIEWS) * net.n_heads * net.d_head + net.d_model) * 4
+    for_fits = 3 * len(prompts.tokens) * per_example  # the record, and two working copies
+    devices = Counter(next(block.parameters()).device for block in net.blocks)
+    for device, blocks in devices.items():
+        share = for_replay * blocks / net.n_layers
+        check_room(share, device, "lower max_text_tokens or use fewer train examples")
+    on_cpu = for_fits + for_replay * (net.device.type == "cpu")
+    check_room(on_cpu, torch.device("cpu"), "use fewer train examples or lower max_text_tokens")

@@ -1,0 +1,182 @@
+"""The logit lens on one prompt, at every layer and position. It needs no data set."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from scipy.special import softmax
+from torch import Tensor
+
+from noir_lens import plots
+from noir_lens.core.messages import NoirLensError
+from noir_lens.core.result import Result
+from noir_lens.engine.passes import choose_engine
+from noir_lens.model import Network, as_network
+from noir_lens.steering.base import Steering
+from noir_lens.tasks.prompts import SLOT, Prompts
+from noir_lens.tasks.task import Task
+
+_ROWS_TO_UNEMBED = 128  # more would outgrow the blocks that the allocator reuses
+_POSITIONS_SHOWN = 10
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class PromptLens(Result, tag="prompt-lens"):
+    """What the model would say next after each block. It holds the prompt, as `tokens`."""
+
+    model: str
+    classes: tuple[str, ...]
+    tokens: tuple[str, ...]
+    logits: Float[np.ndarray, "1 layer label"]
+    """At the answer position. As in a `Chronometry`, the first axis is the example's."""
+    answer_mass: Float[np.ndarray, "1 layer"]
+    """The labels' share of the whole vocabulary's probability."""
+    top_ids: Int[np.ndarray, "layer pos"]
+    top_probabilities: Float[np.ndarray, "layer pos"]
+    vocabulary: dict[int, str]
+    """The text of each of `top_ids`."""
+    steered: bool = False
+
+    @property
+    def probabilities(self) -> Float[np.ndarray, "1 layer label"]:
+        """The softmax over the labels."""
+        return softmax(self.logits, axis=-1)
+
+    @property
+    def top_tokens(self) -> pd.DataFrame:
+        """The likeliest next token, with a row for each layer and a column for each position."""
+        texts = pd.DataFrame(self.top_ids).map(self.vocabulary.__getitem__)
+        return texts.rename_axis(index="layer", columns="position")
+
+    @property
+    def answer(self) -> str:
+        """The label that leads at the last layer."""
+        return self.classes[self.logits[0, -1].argmax()]
+
+    @property
+    def crystallization_layer(self) -> int | None:
+        """The first layer from which the final answer stays ahead."""
+        leaders = self.logits[0].argmax(-1)
+        return first_of_last_run(leaders == leaders[-1])
+
+    def summary(self) -> str:
+        return (
+            f"{self.model} answers {self.answer!r} ({self.probabilities[0, -1].max():.1%} among "
+            f"the labels), which stays ahead from layer {self.crystallization_layer}. The labels "
+            f"hold {self.answer_mass[0, -1]:.1%} of its probability, and its top token is "
+            f"{self.top_tokens.iloc[-1, -1]!r}."
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per layer, at the answer position."""
+        pairs = zip(self.classes, self.probabilities[0].T, strict=True)
+        columns = {"layer": np.arange(len(self.top_ids))} | {f"p_{name}": p for name, p in pairs}
+        tops = self.top_tokens.iloc[:, -1].to_numpy()
+        return pd.DataFrame(columns | {"answer_mass": self.answer_mass[0], "top_token": tops})
+
+    def plot(self, positions: slice = slice(-_POSITIONS_SHOWN, None)) -> Any:
+        """The labels' curve, above the top tokens at some `positions`: the last ten by default."""
+        shown = np.arange(len(self.tokens))[positions]
+        if not len(shown):
+            raise NoirLensError(f"The prompt has {len(self.tokens)} positions; choose among them.")
+        return plots.prompt_lens(
+            f"{self.model}, steered" if self.steered else self.model,
+            pd.DataFrame(self.probabilities[0], columns=list(self.classes)),
+            self.crystallization_layer,
+            pd.Series(self.tokens)[shown],
+            self.top_tokens[shown],
+            self.top_probabilities[:, shown],
+        )
+
+
+def read_prompt(
+    model: Any, prompt: str, labels: Sequence[str], steering: Steering | None
+) -> PromptLens:
+    """The lens on an ordinary call of the model, so that the user's own hooks take part."""
+    net = as_network(model)
+    prompts = _encoded(model, prompt, labels, steering)
+    with net.evaluating():
+        choose_engine(net, prompts)  # refuses a model whose logits the lens cannot follow
+        streams = _streams(net, prompts.tokens[0], steering)
+        if not streams.isfinite().all():
+            raise NoirLensError(f"{net.name} overflows on this prompt; load it in float32.")
+        rows = streams.flatten(0, 1).split(_ROWS_TO_UNEMBED)
+        tops = [net.logits(part).softmax(-1).max(-1) for part in rows]
+        logits = net.logits(streams[None, :, -1], prompts.label_ids)
+        mass = answer_mass(net, streams[None, :, -1], prompts.label_ids)
+    chances, ids = (torch.cat(x).view(streams.shape[:2]).numpy() for x in zip(*tops, strict=True))
+    return PromptLens(
+        model=net.name,
+        classes=tuple(labels),
+        tokens=tuple(model.tokenizer.decode([token]) for token in prompts.tokens[0]),
+        logits=logits.numpy(),
+        answer_mass=mass.numpy(),
+        top_ids=ids,
+        top_probabilities=chances,
+        vocabulary={token: model.tokenizer.decode([token]) for token in np.unique(ids).tolist()},
+        steered=steering is not None,
+    )
+
+
+def first_of_last_run(holds: np.ndarray) -> int | None:
+    """The first index from which a condition holds to the end."""
+    return int(len(holds) - holds[::-1].cumprod().sum()) if holds[-1] else None
+
+
+def answer_mass(
+    net: Network, streams: Float[Tensor, "example layer d_model"], label_ids: Sequence[int]
+) -> Float[Tensor, "example layer"]:
+    """The labels' share of the whole vocabulary's probability, under the lens."""
+    masses = [
+        net.logits(rows).softmax(-1)[:, list(label_ids)].sum(-1)
+        for rows in streams.flatten(0, 1).split(_ROWS_TO_UNEMBED)
+    ]
+    return torch.cat(masses).view(streams.shape[:2])
+
+
+def _encoded(model: Any, prompt: str, labels: Sequence[str], steering: Steering | None) -> Prompts:
+    if not prompt.strip():
+        raise NoirLensError("The prompt is empty; give the text that the labels would follow.")
+    if isinstance(labels, str) or len(labels) < 2 or not all(isinstance(x, str) for x in labels):
+        raise NoirLensError(
+            'One prompt needs two or more words to compare; give them as labels=["yes", "no"].'
+        )
+    # The prompt is used as typed, as a template is. Any "{text}" in it goes in as the text.
+    head, slot, tail = prompt.rpartition(SLOT)
+    bos = steering.origin.format.prepend_bos if steering else None
+    options: dict[str, Any] = {
+        "chat": False,
+        "prepend_bos": bos,
+        "max_text_tokens": len(prompt) * 8,
+    }
+    task = Task([head + slot], labels[:1], classes=labels, template=SLOT + tail, **options)
+    fitted = task.format.for_model(model)
+    prompts = replace(fitted, context=None).encode(model.tokenizer, task.texts)
+    if fitted.context and len(prompts.tokens[0]) > fitted.context:
+        raise NoirLensError(
+            f"The prompt has {len(prompts.tokens[0]):,} tokens, and the model takes "
+            f"{fitted.context:,}; shorten it."
+        )
+    return prompts
+
+
+def _streams(
+    net: Network, tokens: list[int], steering: Steering | None
+) -> Float[Tensor, "layer pos d_model"]:
+    streams: list[Tensor] = []
+
+    def read(stream: Tensor) -> None:
+        streams.append(stream[0].to("cpu", torch.float32, copy=True))
+
+    with ExitStack() as hooks:
+        if steering:
+            hooks.enter_context(steering.apply(net.model))
+        for layer in range(net.n_layers):
+            hooks.enter_context(net.on_resid_post(layer, read))
+        net.run_blocks(tokens)
+    return torch.stack(streams)

@@ -1,0 +1,148 @@
+"""The relay: a linear probe, wired from the heads that hold the answer to the model's output.
+
+1. Rank every head below the last block, in each of `VIEWS`, by a probe's leave-one-out error.
+2. Fit one probe on the best of them, weighted by rank. Its output is the score.
+3. Find the directions into the last block that move each label's logit and no other label's.
+4. Write `magnitude * score` along them, less the model's bias between the labels.
+5. Choose the magnitude on out-of-fold scores, with steps 1 and 2 repeated inside each fold.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from noir_lens.core import stats
+from noir_lens.core.messages import NoirLensError
+from noir_lens.engine import Edit
+from noir_lens.engine.recording import Recording
+from noir_lens.methods.interface import Discovery
+from noir_lens.methods.relay.reader import cross_validated_reader
+from noir_lens.methods.relay.wiring import RelaySteering
+from noir_lens.steering.origin import Origin
+
+_MAGNITUDES = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0)
+_SMALL_SHARE = 0.2  # once the model's own margin has less say than this, the edit is large enough
+_EVIDENCE = 4.0  # nats over all examples that the model's own margin must earn for a full share
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class RelayDiscovery(Discovery, tag="relay-discovery"):
+    steering: RelaySteering
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """The (layer, head) pairs that are read, best first."""
+        return self.steering.heads
+
+    def describe(self) -> str:
+        best = ", ".join(f"{layer}.{head}" for layer, head in self.heads[:3])
+        return f"reads {len(self.heads)} heads (first {best}), magnitude {self.magnitude:g}"
+
+    def plot(self) -> Any:
+        """The heads that are read."""
+        return self.steering.plot()
+
+
+def fit_relay(recording: Recording) -> RelayDiscovery:
+    rows, targets = recording.sample_rows, recording.sample_targets
+    last = recording.net.n_layers - 1
+    if not last:
+        raise NoirLensError(
+            "The relay reads below the last block; use a model of 2 layers or more."
+        )
+    reader, unseen_scores = cross_validated_reader(recording)
+    scores, directions = unseen_scores[rows], _label_directions(recording)
+    unsteered = recording.unsteered
+
+    def replay(biases: Tensor) -> np.ndarray:
+        return recording.what_if([Edit({last: write}) for write in (wanted - biases) @ directions])
+
+    def bias_of(logits: np.ndarray) -> Tensor:
+        return torch.from_numpy(stats.mean_logits(logits, targets)).float()[..., None, :]
+
+    magnitudes = torch.tensor(_MAGNITUDES)[:, None, None]
+    wanted = magnitudes * scores
+    # The last block is not linear, so measure the bias that is left, and take that off too.
+    biases = bias_of(unsteered) + bias_of(replay(bias_of(unsteered)) - wanted.numpy())
+    logits = np.concatenate([unsteered[None], replay(biases)])
+    fitted = magnitudes * reader.score(recording.sample.views)
+    sizes = ((fitted - biases) @ directions).norm(dim=-1).quantile(0.5, dim=-1)
+
+    own, written = (_spread(x) for x in (unsteered, scores.numpy()))
+    temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
+    trials = pd.DataFrame(
+        {
+            "stage": ["unsteered"] + ["cross-validated"] * len(_MAGNITUDES),
+            "magnitude": [0.0, *_MAGNITUDES],
+            "relative_norm": [0.0, *(sizes / recording.stream_norm(last)).tolist()],
+            "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_MAGNITUDES)],
+            "balanced_accuracy": stats.balanced_accuracy(logits, targets),
+            "auroc": stats.auroc(logits, targets),
+            "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
+        }
+    )
+    best = _smallest_good_trial(trials, targets)
+    steering = RelaySteering(
+        origin=Origin.of(recording),
+        relative_norm=float(trials["relative_norm"][best]),
+        temperature=float(temperatures[best]),
+        reader=reader,
+        frame=recording.prompts.frame,
+        directions=directions,
+        bias=biases[best - 1, 0] * bool(best),
+        magnitude=float(trials["magnitude"][best]),
+    )
+    return RelayDiscovery(
+        steering=steering,
+        trials=trials.assign(chosen=trials.index == best),
+        train_accuracy=float(trials["balanced_accuracy"][best]),
+        unsteered_train_accuracy=float(trials["balanced_accuracy"][0]),
+        n_searched=len(rows),
+    )
+
+
+def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:
+    """The shortest edits that, to first order, add 1 to one label's centred logit."""
+    net, label_ids = recording.net, recording.prompts.label_ids
+    net.check_differentiable()
+    centring = torch.eye(len(label_ids)) - 1 / len(label_ids)
+
+    def mean_gradient(contrast: Tensor) -> Tensor:
+        def total(_rows: list[int], final: Tensor) -> Tensor:
+            return (net.logits(final, label_ids) @ contrast).sum()
+
+        nudge = Edit({net.n_layers - 1: torch.zeros(net.d_model)})
+        return recording.sample.gradients(nudge, total)[0] / len(recording.sample_rows)
+
+    with net.evaluating():
+        slopes = torch.stack([mean_gradient(contrast) for contrast in centring[:-1]]).double()
+    slopes = torch.cat([slopes, -slopes.sum(0, keepdim=True)])
+    return torch.linalg.pinv(slopes, 1e-6).T.float().contiguous()
+
+
+def _spread(logits: Float[np.ndarray, "example label"]) -> float:
+    """How much the differences between the labels vary over the examples."""
+    return float((logits - logits.mean(1, keepdims=True)).var(0).mean() ** 0.5)
+
+
+def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray) -> int:
+    """The row of the magnitude to use, or row 0 if steering does not help.
+
+    A small edit leaves the model's own margin a say. That is a gain where the margin is good, but
+    on 50 examples it often looks good by luck, so its share has a price. Once that share is
+    small, a larger edit only disturbs the other tokens.
+    """
+    size, steered = stats.effective_size(targets), trials[1:]
+    needed = steered[steered["own_share"].shift(fill_value=1.0) > _SMALL_SHARE]
+    best = int((needed["log_loss"] + _EVIDENCE / size * needed["own_share"]).idxmin())
+    accuracy, loss = trials["balanced_accuracy"], trials["log_loss"]
+    beats_unsteered = (accuracy[best], -loss[best]) > (accuracy[0], -loss[0])
+    # A low bar, of one standard error: on few examples a real effect seldom shows more.
+    separates = trials["auroc"][best] > 0.5 + stats.auroc_noise(targets)
+    beats_chance = separates and accuracy[best] > stats.chance(targets)
+    return best if beats_unsteered and beats_chance else 0

@@ -1,7 +1,0 @@
-"""The relay, this project's own method: an edit that depends on the input."""
-
-from noir_lens.relay.method import RelayDiscovery, fit_relay
-from noir_lens.relay.reader import Reader, cross_validated_reader
-from noir_lens.relay.wiring import RelaySteering
-
-__all__ = ["Reader", "RelayDiscovery", "RelaySteering", "cross_validated_reader", "fit_relay"]

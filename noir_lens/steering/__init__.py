@@ -1,0 +1,1 @@
+"""Edits to a model's residual stream: applying, scoring and exporting them."""

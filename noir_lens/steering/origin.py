@@ -1,0 +1,69 @@
+"""What a steering was fitted on: the model, the prompt and the train examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from noir_lens.core.messages import NoirLensError, listing, notify
+from noir_lens.core.storage import Saved
+from noir_lens.engine.recording import Recording
+from noir_lens.model.signature import Signature, signature_of
+from noir_lens.tasks import copies
+from noir_lens.tasks.prompts import PromptFormat
+from noir_lens.tasks.task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Origin(Saved, tag="origin"):
+    """What a steering was fitted on."""
+
+    model: str
+    signature: Signature
+    task: str
+    format: PromptFormat
+    seed: int
+    train_digests: Int[np.ndarray, " example"]
+    """Hashes of the train texts, so that a score on them is never taken for a held-out one."""
+    train_cores: Int[np.ndarray, " hash"]
+    """Hashes by which their near-copies are known."""
+    train_prompts: Int[np.ndarray, " prompt"]
+    """Hashes of their tokens, by which texts that differ only where they are cut are known."""
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Origin":
+        net, train = recording.net, recording.train
+        return cls(
+            model=net.name,
+            signature=signature_of(net),
+            task=train.name,
+            format=train.format.for_model(net.model),
+            seed=recording.seed,
+            train_digests=copies.digests(train.texts),
+            train_cores=copies.telltale(train.cores, train.targets),
+            train_prompts=copies.prompt_digests(recording.prompts.tokens),
+        )
+
+    def seen(self, task: Task, tokens: Sequence[list[int]] = ()) -> Bool[np.ndarray, " example"]:
+        """Which of a task's texts are train examples or copies, by their `tokens` too if given."""
+        limit = self.format.text_limit
+        cores = task.cores if task.format.text_limit == limit else copies.cores(task.texts, limit)
+        seen = np.isin(copies.digests(task.texts), self.train_digests)
+        if tokens:
+            seen |= np.isin(copies.prompt_digests(tokens), self.train_prompts)
+        return seen | copies.among(cores, self.train_cores)
+
+    def formatted(self, task: Task) -> Task:
+        """The task, in the steering's prompt format wherever it has left a choice open."""
+        fitted = self.format
+        if not set(task.classes) <= set(fitted.classes):
+            raise NoirLensError(
+                f"The steering answers {listing(fitted.classes)}, but the data has "
+                f"{listing(task.classes)}; rename the labels with a label map."
+            )
+        own = task.format.options() | {"classes": None}
+        chosen = {name: value for name, value in own.items() if value is not None}
+        if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
+            notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
+        return task.in_format(replace(fitted, **chosen))

@@ -1,0 +1,83 @@
+"""One pass over some prompts, batch by batch, that serves any number of steerings."""
+
+from collections.abc import Callable, Sequence
+from importlib import resources
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from noir_lens.engine import Keep, Trace, traces
+from noir_lens.model import Network
+from noir_lens.steering.base import Steering
+from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts
+
+Observer = Callable[[list[int], Trace], None]
+"""Shown each batch's row numbers and unsteered trace, so that the one pass can serve it too."""
+
+_ROWS_TO_UNEMBED = 96
+
+
+def measure_answers(
+    net: Network,
+    prompts: Prompts,
+    steerings: Sequence[Steering | None],
+    kl_excludes: Sequence[int] | None,
+    observer: Observer | None = None,
+) -> dict[str, np.ndarray]:
+    """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`."""
+    given = {i: steering for i, steering in enumerate(steerings) if steering}
+    for steering in given.values():
+        prompts = steering.framed(prompts)
+    keep = Keep(
+        heads=any(steering.keep.heads for steering in given.values()),
+        replay_from=min((s.keep.replay_from or 0 for s in given.values()), default=None),
+        everywhere=any(steering.keep.everywhere for steering in given.values()),
+    )
+    measures: dict[str, np.ndarray] = {}
+    with net.evaluating():
+        for rows, trace in traces(net, prompts, keep):
+            finals = trace.resid[:, -1].repeat(len(steerings), 1, 1)
+            if given:
+                finals[list(given)] = trace.what_if([s.edit(trace) for s in given.values()])
+            batch = {"logits": net.logits(finals, prompts.label_ids)}
+            if kl_excludes is not None:
+                batch |= _vocabulary(net, trace.resid[:, -1], finals, prompts, kl_excludes)
+            for name, values in batch.items():
+                if name not in measures:
+                    measures[name] = np.empty((len(finals), len(prompts.tokens), *values.shape[2:]))
+                measures[name][:, rows] = values.numpy()
+            if observer:
+                observer(rows, trace)
+            del trace  # or two batches would be in memory at once
+    return measures
+
+
+def unrelated_kl(
+    net: Network, like: Prompts, steerings: Sequence[Steering | None]
+) -> Float[np.ndarray, " steering"]:
+    """How far each steering moves the next token of sentences on other subjects, in nats."""
+    texts = (resources.files("noir_lens") / "data/unrelated.txt").read_text("utf-8").splitlines()
+    bare = PromptFormat(("a", "the"), SLOT).for_model(net.model).encode(net.model.tokenizer, texts)
+    prompts = Prompts(bare.tokens, like.label_ids, like.frame)
+    return measure_answers(net, prompts, steerings, ())["kl"].mean(1)
+
+
+def _vocabulary(
+    net: Network, unsteered: Tensor, finals: Tensor, prompts: Prompts, kl_excludes: Sequence[int]
+) -> dict[str, Tensor]:
+    """The measures that need every token's logit, a few examples at a time to save memory."""
+    labels, excluded = torch.tensor(prompts.label_ids), torch.tensor(kl_excludes, dtype=torch.long)
+    changed = (finals != unsteered).flatten(1).any(1)
+    streams, source = torch.cat([unsteered[None], finals[changed]]), changed.cumsum(0) * changed
+    parts = []
+    for some in streams.split(max(1, _ROWS_TO_UNEMBED // len(streams)), 1):
+        logits = net.logits(some)
+        mass = logits.softmax(-1)[..., labels].sum(-1)
+        top_is_label = logits[..., labels].amax(-1) >= logits.amax(-1)
+        others = logits.index_fill_(-1, excluded, -1e9).log_softmax(-1)
+        before = others[0].clone()
+        kl = others.sub_(before).mul_(-before.exp()).sum(-1).clamp(min=0)
+        parts.append(torch.stack([mass, top_is_label.float(), kl])[:, source])
+    return dict(zip(("answer_mass", "top_is_label", "kl"), torch.cat(parts, -1), strict=True))
