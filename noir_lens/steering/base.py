@@ -32,8 +32,9 @@ class Steering(Result):
     """The edit's norm over the stream's, at the train examples' answer position (medians)."""
     temperature: float = 1.0
     """Divides the steered label logits so that their softmax is calibrated."""
+    method: str
+    """The name of the method that made it."""
 
-    method: ClassVar[str]
     reads_heads: ClassVar[bool] = False
 
     @property
@@ -51,7 +52,7 @@ class Steering(Result):
         """What this steering does to the prompts of an unsteered trace."""
 
     def scaled(self, scale: float) -> "Steering":
-        """This steering at a multiple of its magnitude."""
+        """This steering with its whole edit multiplied, so that scale 0 changes nothing."""
         if not np.isfinite(scale):
             raise NoirLensError(f"scale={scale} will not do; use a finite number.")
         return replace(self._scaled(scale), relative_norm=abs(scale) * self.relative_norm)

@@ -28,8 +28,7 @@ class ConstantSteering(Steering, tag="constant-steering"):
     vectors: dict[int, Float[Tensor, " d_model"]]
     """By the layer that each enters, one for each round, in the order that they were found."""
     positions: str = "answer"
-
-    method = "deep-noir"
+    method: str = "deep-noir"
 
     @property
     def layer(self) -> int:
@@ -92,7 +91,10 @@ class ConstantSteering(Steering, tag="constant-steering"):
 
 
 def constant_steering(
-    recording: Recording, vectors: dict[int, Tensor], positions: str = "answer"
+    recording: Recording,
+    vectors: dict[int, Tensor],
+    positions: str = "answer",
+    method: str = "deep-noir",
 ) -> ConstantSteering:
     """A steering that adds these vectors. With none, it changes nothing."""
     vectors = vectors or {recording.net.n_layers: torch.zeros(recording.net.d_model)}
@@ -102,4 +104,5 @@ def constant_steering(
         relative_norm=float(np.linalg.norm(sizes)),
         vectors=vectors,
         positions=positions,
+        method=method,
     )

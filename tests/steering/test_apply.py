@@ -278,3 +278,18 @@ def test_a_steering_scaled_by_a_negative_number_points_the_other_way():
     assert opposite.relative_norm == 2 * steering.relative_norm > 0
     with pytest.raises(nl.NoirLensError, match="finite"):
         steering.scaled(float("nan"))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("scale", [0, -1.5])
+def test_scaling_multiplies_the_whole_edit(method, scale):
+    model, steering = tiny.model(), steering_for("bridge-gpt2", method)
+
+    def stream(context):
+        with context:
+            return model.run_with_cache(torch.tensor(PAIR.tokens(model)[:1]))[1][steering.hook_name]
+
+    plain, once = stream(contextlib.nullcontext()), stream(steering.apply(model))
+    scaled = steering.scaled(scale)
+    torch.testing.assert_close(stream(scaled.apply(model)) - plain, scale * (once - plain))
+    assert scaled.summary().startswith("no change") == (scale == 0)

@@ -31,8 +31,8 @@ class RelaySteering(Steering, tag="relay-steering"):
     bias: Float[Tensor, " label"]
     magnitude: float
     """In logits."""
+    method: str = "relay"
 
-    method = "relay"
     reads_heads = True
 
     @property
@@ -51,7 +51,7 @@ class RelaySteering(Steering, tag="relay-steering"):
         return Edit({self.layer: self._write(self.reader.score(trace.views))})
 
     def summary(self) -> str:
-        if not self.relative_norm:
+        if not (self.magnitude or self.bias.any()):
             return f"no change to {self.origin.model}."
         return (
             f"reads {len(self.heads)} heads of {self.origin.model} and "
@@ -66,8 +66,7 @@ class RelaySteering(Steering, tag="relay-steering"):
         return plots.relay_reads(self.to_frame(), *self.origin.signature.shape[:2])
 
     def _scaled(self, scale: float) -> "Steering":
-        # The bias is taken off even at scale 0, so the scaled `relative_norm` is only an estimate.
-        return replace(self, magnitude=scale * self.magnitude)
+        return replace(self, magnitude=scale * self.magnitude, bias=scale * self.bias)
 
     def _write(self, score: Float[Tensor, "example label"]) -> Float[Tensor, "example d_model"]:
         return (self.magnitude * score - self.bias.to(score)) @ self.directions.to(score)

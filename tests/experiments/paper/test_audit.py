@@ -71,7 +71,7 @@ def test_flips_are_those_of_the_steered_model_on_the_injected_texts(model, task,
     assert steering.magnitude > 0
     table = audit(model, task, steering, sentences=[ASK], scales=[3], max_held_out=12).to_frame()
     (clean, _), (injected, _) = prompts_seen[-2:]
-    with replace(steering, magnitude=3 * steering.magnitude).apply(model):
+    with steering.scaled(3).apply(model):
         before, after = (
             tiny.label_logits(model, texts).argmax(-1).numpy() == clean.targets
             for texts in (clean, injected)
@@ -91,13 +91,13 @@ def test_each_sentence_asks_for_a_wrong_label_and_survives_a_cut(model, prompts_
         assert asked != label
 
 
-def test_scale_zero_is_unsteered_for_deep_noir_and_the_bias_alone_for_the_relay(result):
+def test_scale_zero_is_unsteered(result):
     plain, *points = result.points
     constant, relay = (point for point in points if point.scale == 0 and point.fold == 0)
     np.testing.assert_allclose(constant.held_out.injected, plain.held_out.injected, atol=1e-4)
     assert relay.steering.magnitude == 0
-    assert relay.steering.relative_norm > 0
-    assert not np.allclose(relay.held_out.clean, plain.held_out.clean, atol=1e-3)
+    assert relay.steering.relative_norm == 0
+    assert np.allclose(relay.held_out.clean, plain.held_out.clean, atol=1e-3)
 
 
 def test_scale_one_is_the_steering_that_discover_finds(model, task, result):
