@@ -10,7 +10,7 @@ comma = ,
 .PHONY: demo test test-slow lint figures
 
 demo: $(VENV)/.installed
-	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo
+	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo --overwrite
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) --dist loadfile

@@ -106,10 +106,11 @@ def _commands(case: Case, folder: Path) -> dict[str, list]:
     task += ["--max-text-tokens", public_data.MAX_TEXT_TOKENS, "--model", case.model_name]
     train = ["--train-size", case.train_size]
     split = [*train, "--max-held-out", size]
+    out = ["--out", relay.parent, "--overwrite"]
     return {
         "--help": ["--help"],
         "chronometry": ["chronometry", *task, "--examples", case.train_size],
-        "discover, with its report": ["discover", *task, *split, "--out", relay.parent],
+        "discover, with its report": ["discover", *task, *split, *out],
         "evaluate": ["evaluate", relay, new],
         "predict": ["predict", relay, new, "--text", "text"],
         "audit, of the relay": ["audit", new, "--steering", relay],

@@ -6,15 +6,15 @@ from typer import Option
 
 import noir_lens as nl
 from noir_lens.cli.options import (
-    AsJson,
     DataOptions,
     MaxHeldOut,
     ModelOptions,
+    OutputOptions,
     Seed,
     TrainSize,
     command,
 )
-from noir_lens.cli.output import OutFolder, results_folder, show
+from noir_lens.cli.output import show
 from noir_lens.core.messages import NoirLensError
 
 _TRAIN_SIZE, _MAX_HELD_OUT = 50, 500
@@ -24,6 +24,7 @@ _TRAIN_SIZE, _MAX_HELD_OUT = 50, 500
 def discover(
     data: DataOptions,
     model: ModelOptions,
+    output: OutputOptions,
     train_size: TrainSize = _TRAIN_SIZE,
     max_held_out: MaxHeldOut = _MAX_HELD_OUT,
     folds: Annotated[
@@ -37,8 +38,6 @@ def discover(
     rounds: Annotated[int, Option(help="Deep Noir's rounds, at most 5.")] = 1,
     harden: Annotated[bool, Option("--harden", help="Also fit on injected copies.")] = False,
     seed: Seed = 0,
-    out: OutFolder = None,
-    as_json: AsJson = False,
 ) -> None:
     """Find both steerings, score them beside their controls, and write a report."""
     if cross_validate and (
@@ -49,7 +48,9 @@ def discover(
             "--train-size, --max-held-out and --folds 1."
         )
     task = data.load()
-    folder = results_folder(out, task.name)
+    saved = ("deep-noir", "relay", "chronometry", "comparison")
+    pages = {"curve": "crystallization.html", "report": "report.html"}
+    folder = output.folder(task.name, {name: f"{name}.safetensors" for name in saved} | pages)
     if cross_validate:
         train = task.distinct()
     else:
@@ -73,9 +74,13 @@ def discover(
 
     found = {method: discoveries[0] for method, discoveries in result.discoveries.items()}
     results = {**found, "chronometry": curve, "comparison": result}
-    files = {name: one.save(folder / f"{name}.safetensors") for name, one in results.items()}
-    files["curve"] = save_figure(curve.plot(), folder / "crystallization.html")
-    files["report"] = write_report(folder / "report.html", result, curve)
+    files = folder.write(
+        {name: one.save for name, one in results.items()}
+        | {
+            "curve": lambda path: save_figure(curve.plot(), path),
+            "report": lambda path: write_report(path, result, curve),
+        }
+    )
     scored = "cross-validated" if cross_validate else "held-out"
     lines = [
         f"Scores are on {len(result.targets)} {scored} examples. {result.verdict}",
@@ -84,9 +89,9 @@ def discover(
         f"Recommended, from the train examples alone: {result.recommended}.",
     ]
     show(
-        as_json,
+        output.as_json,
         "\n".join(lines),
-        result.to_frame() if as_json else result.overview(),
+        result.to_frame() if output.as_json else result.overview(),
         files,
         model=curve.model,
         task=task.name,

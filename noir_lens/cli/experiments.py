@@ -11,11 +11,14 @@ from noir_lens.cli.options import (
     DataOptions,
     MaxHeldOut,
     ModelOptions,
+    OutputOptions,
+    Overwrite,
     Seed,
     TrainSize,
     command,
 )
-from noir_lens.cli.output import OutFolder, results_folder, show
+from noir_lens.cli.output import show
+from noir_lens.cli.places import DEFAULT_PARENT, RunFolder
 from noir_lens.core.messages import NoirLensError, check_choice
 
 if TYPE_CHECKING:
@@ -29,12 +32,6 @@ class RunOptions:
     folds: Annotated[int, Option(min=1, help="Repeat on this many disjoint train sets.")] = 1
     max_held_out: MaxHeldOut = 200
     seed: Seed = 0
-
-
-@dataclass(frozen=True)
-class OutputOptions:
-    out: OutFolder = None
-    as_json: AsJson = False
 
 
 @command
@@ -117,21 +114,23 @@ def audit(
 
     saved = steering_of(load(steering)) if steering else None
     task_options = saved.origin.format.options() if saved else {}
-    task, folder = _prepare("audit", data, output, **task_options)
+    task = data.load(**task_options)
+    capped = {} if cap is None else {"steering": "capped-steering.safetensors"}
+    folder = output.folder(f"{task.name}-audit", _files("audit") | capped, steering)
     own = _lines(sentences) if sentences else None
     loaded = model.load(saved.origin.model) if saved else model.load()
     result = paper.audit(loaded, task, saved, sentences=own, harden=harden, **vars(runs))
-    files, notes, facts = {}, [], {}
+    writers, notes, facts = {}, [], {}
     if cap is not None:
         try:
             best = result.best(cap)
         except NoirLensError:
             _finish("audit", result, folder, output)  # it shows which caps can be met
             raise
-        files["steering"] = best.steering.save(folder / "capped-steering.safetensors")
+        writers["steering"] = best.steering.save
         notes.append(f"Chosen on the train examples for V <= {cap:g}; {best.summary()}")
         facts["capped"] = best.to_frame().iloc[-1].to_dict()
-    _finish("audit", result, folder, output, files, notes, **facts)
+    _finish("audit", result, folder, output, writers, notes, **facts)
 
 
 @command
@@ -158,51 +157,58 @@ def study(
         Path | None,
         Option(help="Cells that are saved here do not run again.  [default: noir-lens-out/NAME]"),
     ] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a grid of experiments, saving each cell as it ends, and write a table and a report."""
-    folder = results_folder(out or Path("noir-lens-out", file.stem), file.stem)
+    out = out or DEFAULT_PARENT / file.stem
+    names = {"table": "table.csv", "layers": "layers.csv", "report": "report.html"}
+    folder = RunFolder(out, f"study {file.stem}", names, overwrite, resumes=True)
     from noir_lens.experiments.study import run_study
     from noir_lens.report import write_page
     from noir_lens.tables import write_table
 
-    done = run_study(file, folder, data=data, scheduler=scheduler)
+    done = run_study(file, out, data=data, scheduler=scheduler)
     sections = {"All runs": done, **done.results}
-    files = {
-        "table": write_table(done.to_frame(), folder / "table.csv"),
-        "layers": write_table(done.layers, folder / "layers.csv"),
-        "report": write_page(folder / "report.html", f"Study: {done.name}", sections),
-    }
+    files = folder.write(
+        {
+            "table": lambda path: write_table(done.to_frame(), path),
+            "layers": lambda path: write_table(done.layers, path),
+            "report": lambda path: write_page(path, f"Study: {done.name}", sections),
+        }
+    )
     show(as_json, done.summary(), done.to_frame(), files, failures=done.failures)
     if done.failures:
         raise NoirLensError(f"{len(done.failures)} cell(s) failed; put them right and run again.")
 
 
-def _prepare(
-    name: str, data: DataOptions, output: OutputOptions, **task_options: Any
-) -> tuple["Task", Path]:
-    task = data.load(**task_options)
-    return task, results_folder(output.out, f"{task.name}-{name}")
+def _prepare(name: str, data: DataOptions, output: OutputOptions) -> tuple["Task", RunFolder]:
+    task = data.load()
+    return task, output.folder(f"{task.name}-{name}", _files(name))
+
+
+def _files(name: str) -> dict[str, str]:
+    return {name: f"{name}.safetensors", "report": f"{name}.html"}
 
 
 def _finish(
     name: str,
     result: "Result",
-    folder: Path,
+    folder: RunFolder,
     output: OutputOptions,
-    files: dict[str, Path] | None = None,
+    writers: dict[str, Any] | None = None,
     notes: list[str] | None = None,
     **facts: Any,
 ) -> None:
     from noir_lens.report import write_page
 
-    written = {
-        name: result.save(folder / f"{name}.safetensors"),
-        "report": write_page(folder / f"{name}.html", name.capitalize(), [result]),
-    }
+    files = folder.write(
+        {name: result.save, "report": lambda path: write_page(path, name.capitalize(), [result])}
+        | (writers or {})
+    )
     table = result.to_frame() if output.as_json else result.overview()
     summary = "\n".join([result.summary(), *(notes or ())])
-    show(output.as_json, summary, table, written | (files or {}), **facts)
+    show(output.as_json, summary, table, files, **facts)
 
 
 def _given(**options: Any) -> dict[str, Any]:

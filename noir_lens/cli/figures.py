@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import noir_lens as nl
-from noir_lens.cli.options import command
-from noir_lens.cli.output import check_writable, results_folder
+from noir_lens.cli.options import Overwrite, command
+from noir_lens.cli.places import RunFolder, check_file
 from noir_lens.core.messages import NoirLensError, listing
 
 
@@ -20,14 +20,22 @@ def plot(
         Path | None,
         Option(help="A .html, .png, .svg or .pdf file.  [default: a page in noir-lens-out/]"),
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Draw saved results. Needs no model."""
     from noir_lens.plots.files import checked_suffix, save_figure
 
-    out = out or results_folder(None, "plot") / f"{files[0].stem}.html"
-    checked_suffix(out)
-    check_writable(out)
-    print(f"Wrote {save_figure(_figure([nl.load(file) for file in files]), out)}")
+    def draw(path: Path) -> Path:
+        return save_figure(_figure([nl.load(file) for file in files]), path)
+
+    if out:
+        checked_suffix(out)
+        check_file(out, overwrite, files)
+        written = draw(out)
+    else:
+        folder = RunFolder(None, "plot", {"figure": f"{files[0].stem}.html"})
+        written = folder.write({"figure": draw})["figure"]
+    print(f"Wrote {written}")
 
 
 def _figure(results: list[Any]) -> Any:

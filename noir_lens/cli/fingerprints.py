@@ -6,14 +6,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import noir_lens as nl
-from noir_lens.cli.options import AsJson, DataOptions, ModelOptions, Seed, TrainSize, command
-from noir_lens.cli.output import OutFolder, results_folder, show
+from noir_lens.cli.options import DataOptions, ModelOptions, OutputOptions, Seed, TrainSize, command
+from noir_lens.cli.output import show
 
 
 @command
 def fingerprint(
     data: DataOptions,
     model: ModelOptions,
+    output: OutputOptions,
     other_template: Annotated[
         list[str] | None,
         Option(help="Another wording; may be repeated.  [default: an added instruction]"),
@@ -24,29 +25,30 @@ def fingerprint(
         float, Option(help="Steer along each head by this many tenths of the stream's norm.")
     ] = 5.0,
     seed: Seed = 0,
-    out: OutFolder = None,
-    as_json: AsJson = False,
 ) -> None:
     """Map where a model forms a decision and can be corrected, across seeds and templates."""
     from noir_lens.experiments.fingerprints.one_model import plan
     from noir_lens.plots import save_figure
 
     task = data.load().distinct()
-    folder = results_folder(out, task.name)
+    folder = output.folder(
+        task.name, {"fingerprint": "fingerprint.safetensors", "figure": "fingerprint.html"}
+    )
     templates = other_template and [one.replace("\\n", "\n") for one in other_template]
     options: dict[str, Any] = {"templates": templates, "seeds": seeds, "train_size": train_size}
     options |= {"magnitude": magnitude, "seed": seed}
     plan(task, **options)  # a mistake in these should not wait for the model
     found = nl.fingerprint(model.load(), task, **options)
-    files = {
-        "fingerprint": found.save(folder / "fingerprint.safetensors"),
-        "figure": save_figure(found.plot(), folder / "fingerprint.html"),
-    }
+    files = folder.write(
+        {"fingerprint": found.save, "figure": lambda path: save_figure(found.plot(), path)}
+    )
     agreement = found.agreement()
     alike = agreement.iloc[:, 1:].to_string(index=False, float_format="{:.2f}".format, na_rep="-")
     show(
-        as_json,
-        found.summary() if as_json else f"Agreement between runs:\n{alike}\n\n{found.summary()}",
+        output.as_json,
+        found.summary()
+        if output.as_json
+        else f"Agreement between runs:\n{alike}\n\n{found.summary()}",
         found.to_frame(),
         files,
         model=found.model,
@@ -59,21 +61,21 @@ def fingerprint(
 @command
 def compare_fingerprints(
     files: Annotated[list[Path], Argument(help="Two or more files that `fingerprint` saved.")],
-    out: OutFolder = None,
-    as_json: AsJson = False,
+    output: OutputOptions,
 ) -> None:
     """Compare saved fingerprints by relative depth. Loads no model."""
     from noir_lens.report import write_figures
 
-    folder = results_folder(out, "fingerprints")
+    names = {"comparison": "fingerprints.safetensors", "figures": "fingerprints.html"}
+    folder = output.folder("fingerprints", names, *files)
     result = nl.compare_fingerprints(files)
     views = (result.plot, result.plot_profiles, result.plot_correlations)
     figures = [view(task) for task in result.tasks for view in views]
-    written = {
-        "comparison": result.save(folder / "fingerprints.safetensors"),
-        "figures": write_figures(
-            folder / "fingerprints.html", "Architecture fingerprints", figures
-        ),
-    }
-    table = result.to_frame() if as_json else result.overview()
-    show(as_json, result.summary(), table, written, mismatches=result.mismatches)
+    written = folder.write(
+        {
+            "comparison": result.save,
+            "figures": lambda path: write_figures(path, "Architecture fingerprints", figures),
+        }
+    )
+    table = result.to_frame() if output.as_json else result.overview()
+    show(output.as_json, result.summary(), table, written, mismatches=result.mismatches)

@@ -5,14 +5,8 @@ from typing import Annotated
 from typer import Option
 
 import noir_lens as nl
-from noir_lens.cli.options import (
-    AsJson,
-    DataOptions,
-    ModelOptions,
-    Seed,
-    command,
-)
-from noir_lens.cli.output import OutFolder, results_folder, show
+from noir_lens.cli.options import DataOptions, ModelOptions, OutputOptions, Seed, command
+from noir_lens.cli.output import show
 from noir_lens.core.messages import notify
 
 
@@ -20,25 +14,25 @@ from noir_lens.core.messages import notify
 def chronometry(
     data: DataOptions,
     model: ModelOptions,
+    output: OutputOptions,
     examples: Annotated[int, Option(help="Read at most this many, balanced by class.")] = 200,
     seed: Seed = 0,
-    out: OutFolder = None,
-    as_json: AsJson = False,
 ) -> None:
     """Show at which layer the model's decision crystallizes."""
     from noir_lens.plots import save_figure
 
     task = data.load()
-    folder = results_folder(out, task.name)
+    folder = output.folder(
+        task.name, {"chronometry": "chronometry.safetensors", "curve": "crystallization.html"}
+    )
     sample = task.distinct().balanced(examples, seed)
     notify(f"Reading {len(sample)} of the {len(task)} examples, balanced by class.")
     curve = nl.chronometry(model.load(), sample)
-    files = {
-        "chronometry": curve.save(folder / "chronometry.safetensors"),
-        "curve": save_figure(curve.plot(), folder / "crystallization.html"),
-    }
+    files = folder.write(
+        {"chronometry": curve.save, "curve": lambda path: save_figure(curve.plot(), path)}
+    )
     show(
-        as_json,
+        output.as_json,
         curve.summary(),
         curve.to_frame(),
         files,

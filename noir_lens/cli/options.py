@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from noir_lens.cli.entry import app
+from noir_lens.cli.places import RunFolder
 from noir_lens.core.messages import NoirLensError, log
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ Seed = Annotated[int, Option(min=0, help="Decides the split and every other draw
 TrainSize = Annotated[int, Option(help="Class-balanced examples to train on.")]
 MaxHeldOut = Annotated[int, Option(help="Score at most this many examples, balanced by class.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result in that place.")]
 TextColumn = Annotated[str | None, Option(help="The column of texts: a name, or a number from 0.")]
 
 
@@ -83,6 +86,18 @@ class ModelOptions:
         from noir_lens.model.loading import load_model
 
         return load_model(name, **options)
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    out: Annotated[
+        Path | None, Option(help="The folder for results.  [default: a new one in noir-lens-out/]")
+    ] = None
+    overwrite: Overwrite = False
+    as_json: AsJson = False
+
+    def folder(self, name: str, files: dict[str, str], *reads: str | Path | None) -> RunFolder:
+        return RunFolder(self.out, name, files, self.overwrite, reads)
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

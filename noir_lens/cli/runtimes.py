@@ -6,16 +6,17 @@ from typing import Annotated
 
 from typer import Option
 
-from noir_lens.cli.options import AsJson, command
+from noir_lens.cli.options import AsJson, Overwrite, command
 from noir_lens.cli.output import show
+from noir_lens.cli.places import check_file
 from noir_lens.cli.steering import SavedSteering
-from noir_lens.core.messages import NoirLensError
 
 
 @command
 def export(
     steering: SavedSteering,
     gguf: Annotated[Path, Option(help="The control vector to write.")],
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a steering found with --positions all as a control vector for llama.cpp."""
@@ -23,8 +24,7 @@ def export(
     from noir_lens.steering.base import steering_of
     from noir_lens.steering.export import export_gguf
 
-    if gguf.expanduser().resolve() == steering.expanduser().resolve():
-        raise NoirLensError(f"--gguf would replace the steering in {steering}; name another file.")
+    check_file(gguf, overwrite, [steering])
     saved = steering_of(load(steering))
     written, origin = export_gguf(saved, gguf), saved.origin
     chat = ", in the chat format" if origin.format.chat else ""

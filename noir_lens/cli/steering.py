@@ -10,10 +10,12 @@ from noir_lens.cli.options import (
     AsJson,
     DataOptions,
     ModelOptions,
+    Overwrite,
     TextColumn,
     command,
 )
-from noir_lens.cli.output import check_writable, show
+from noir_lens.cli.output import show
+from noir_lens.cli.places import check_file
 from noir_lens.core.messages import NoirLensError, notify
 
 SavedSteering = Annotated[Path, Argument(help="A steering that `discover` saved.")]
@@ -66,6 +68,7 @@ def predict(
     out: Annotated[
         Path | None, Option(help="A .csv, .tsv or .jsonl file.  [default: CSV on stdout]")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Label texts with a saved steering, with calibrated probabilities."""
@@ -77,10 +80,8 @@ def predict(
 
     saved, texts = steering_of(nl.load(steering)), load_texts(data, text=text)
     if out:
-        check_writable(out)
+        check_file(out, overwrite, [data, steering])
         table_text(pd.DataFrame(), out)  # an unknown suffix should not wait for the model
-        if out.resolve() == Path(data).resolve():
-            raise NoirLensError(f"--out would replace the texts in {data}; name another file.")
     table = nl.predict(model.load(saved.origin.model), texts, saved, strict=strict)
     files = {"predictions": write_table(table, out)} if out else {}
     if out or as_json:

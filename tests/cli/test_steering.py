@@ -1,5 +1,4 @@
 import json
-import logging
 import subprocess
 import sys
 
@@ -8,38 +7,8 @@ import pytest
 import tiny
 
 import noir_lens as nl
-from noir_lens.cli import main
-from noir_lens.cli.output import results_folder
-from noir_lens.core.messages import log
 
 TEMPLATE = tiny.TEMPLATE.replace("\n", "\\n")
-
-
-@pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tiny.huggingface().save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs the command beside reviews.csv. Returns its exit message, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log, "handlers", [])
-    monkeypatch.setattr(log, "propagate", True)
-    tiny.task(120).to_frame().to_csv("reviews.csv", index=False)
-
-    def command(*words):
-        monkeypatch.setattr(sys, "argv", ["noir-lens", *map(str, words)])
-        log.handlers.clear()
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    yield command
-    log.setLevel(logging.NOTSET)
 
 
 def test_help_imports_nothing_heavy():
@@ -93,7 +62,6 @@ def test_a_second_run_replaces_nothing(run, model_folder, tmp_path):
         _, out, _ = run("chronometry", "reviews.csv", "--model", model_folder)
     assert "crystallize" in out and "auroc" in out
     assert len(list(tmp_path.glob("noir-lens-out/*/crystallization.html"))) == 2
-    assert results_folder(None, "overlapping") != results_folder(None, "overlapping")
 
 
 @pytest.mark.parametrize(
