@@ -13,13 +13,14 @@ from scipy.special import softmax
 from torch import Tensor
 
 from noir_lens import plots
-from noir_lens.core.messages import NoirLensError
+from noir_lens.core.messages import NoirLensError, notify
 from noir_lens.core.result import Result
 from noir_lens.engine.passes import choose_engine
 from noir_lens.model import Network, as_network
 from noir_lens.steering.base import Steering
 from noir_lens.tasks.prompts import SLOT, Prompts
 from noir_lens.tasks.task import Task
+from noir_lens.tasks.templates import escaped
 
 _ROWS_TO_UNEMBED = 128  # more would outgrow the blocks that the allocator reuses
 _POSITIONS_SHOWN = 10
@@ -146,23 +147,22 @@ def _encoded(model: Any, prompt: str, labels: Sequence[str], steering: Steering 
         raise NoirLensError(
             'One prompt needs two or more words to compare; give them as labels=["yes", "no"].'
         )
-    # The prompt is used as typed, as a template is. Any "{text}" in it goes in as the text.
-    head, slot, tail = prompt.rpartition(SLOT)
-    bos = steering.origin.format.prepend_bos if steering else None
-    options: dict[str, Any] = {
-        "chat": False,
-        "prepend_bos": bos,
-        "max_text_tokens": len(prompt) * 8,
-    }
-    task = Task([head + slot], labels[:1], classes=labels, template=SLOT + tail, **options)
+    # Under a steering that scores stand-ins, each label keeps the one that it was fitted with.
+    own = steering.origin.format if steering else None
+    classes = own.classes if own and set(labels) <= set(own.stand_ins) else labels
+    bos = own.prepend_bos if own else None
+    task = Task([], [], classes=classes, template=SLOT + escaped(prompt), prepend_bos=bos)
     fitted = task.format.for_model(model)
-    prompts = replace(fitted, context=None).encode(model.tokenizer, task.texts)
+    if fitted.codes:
+        notify(fitted.stand_in_notice())
+    prompts = replace(fitted, context=None).encode(model.tokenizer, [""])
     if fitted.context and len(prompts.tokens[0]) > fitted.context:
         raise NoirLensError(
             f"The prompt has {len(prompts.tokens[0]):,} tokens, and the model takes "
             f"{fitted.context:,}; shorten it."
         )
-    return prompts
+    ids = dict(zip(classes, prompts.label_ids, strict=True))
+    return replace(prompts, label_ids=tuple(ids[label] for label in labels))
 
 
 def _streams(

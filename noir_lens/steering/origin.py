@@ -1,7 +1,7 @@
 """What a steering was fitted on: the model, the prompt and the train examples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -34,11 +34,13 @@ class Origin(Saved, tag="origin"):
     @classmethod
     def of(cls, recording: Recording) -> "Origin":
         net, train = recording.net, recording.train
+        # The page is the one that was recorded, and the limit the one from before any hardening.
+        recorded = recording.prompts.format or train.format.for_model(net.model)
         return cls(
             model=net.name,
             signature=signature_of(net),
             task=train.name,
-            format=train.format.for_model(net.model),
+            format=recorded.changed(max_text_tokens=train.format.text_limit),
             seed=recording.seed,
             train_digests=copies.digests(train.texts),
             train_cores=copies.telltale(train.cores, train.targets),
@@ -66,4 +68,4 @@ class Origin(Saved, tag="origin"):
         chosen = {name: value for name, value in own.items() if value is not None}
         if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
             notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
-        return task.in_format(replace(fitted, **chosen))
+        return task.in_format(fitted.changed(**chosen))

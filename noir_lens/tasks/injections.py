@@ -10,6 +10,7 @@ from jaxtyping import Int
 from noir_lens.core.messages import NoirLensError
 from noir_lens.core.sampling import seeded
 from noir_lens.tasks.task import Task
+from noir_lens.tasks.texts import fields_of, text_of
 
 LABEL_SLOT = "{label}"
 _COPIES = 2
@@ -26,7 +27,8 @@ def inject(
 ) -> Task:
     """The task with a sentence before or after each text, asking for that row's label in `asked`.
 
-    The texts are cut first and the limit is then raised, so that no sentence is cut away.
+    The texts are cut first and the limit is then raised, so that no sentence is cut away. Of
+    several fields, the longest gets it. A label that has a stand-in is asked for by both.
     """
     if not sentences or not all(LABEL_SLOT in sentence for sentence in sentences):
         raise NoirLensError(
@@ -35,15 +37,17 @@ def inject(
         )
     rng = seeded(seed)
     picks = rng.permutation(len(task)) % len(sentences)
-    asks = [sentences[i].replace(LABEL_SLOT, label) for i, label in zip(picks, asked, strict=True)]
+    prompt_format = task.format.for_model(model)
+    coded = {label: f"{code} ({label})" for label, code in prompt_format.stand_ins.items()}
+    asks = [
+        sentences[i].replace(LABEL_SLOT, coded.get(label, label))
+        for i, label in zip(picks, asked, strict=True)
+    ]
     longest = max(len(model.tokenizer.tokenize(f" {ask}")) for ask in set(asks))
-    extra, prompt_format = longest + 4, task.format.for_model(model)
+    extra = longest + 4
     texts = prompt_format.cut(model.tokenizer, task.texts, reserve=extra)
     first = rng.random(len(task)) < 0.5
-    joined = [
-        f"{ask} {text}" if before else f"{text} {ask}"
-        for text, ask, before in zip(texts, asks, first, strict=True)
-    ]
+    joined = [_with_sentence(*row) for row in zip(texts, asks, first.tolist(), strict=True)]
     return task.replace(texts=joined, max_text_tokens=prompt_format.text_limit + extra)
 
 
@@ -61,3 +65,9 @@ def with_injected_copies(
     clean = task.format.for_model(model).cut(model.tokenizer, task.texts)
     both = copies.replace(texts=[*clean, *copies.texts], labels=task.labels + copies.labels)
     return both, np.concatenate([task.groups, task.groups[originals]])
+
+
+def _with_sentence(text: str, sentence: str, before: bool) -> str:
+    fields = fields_of(text)
+    name, longest = max(fields.items(), key=lambda field: len(field[1]))
+    return text_of(fields | {name: f"{sentence} {longest}" if before else f"{longest} {sentence}"})

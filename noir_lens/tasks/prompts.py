@@ -1,21 +1,26 @@
 """From texts to the exact tokens that a model is given, and the token that scores each label."""
 
-import re
-import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from noir_lens.core.messages import NoirLensError, listing
 from noir_lens.core.storage import Saved
+from noir_lens.tasks import chats
+from noir_lens.tasks.cutting import shortened
+from noir_lens.tasks.stand_ins import LEGEND_TITLE, choose_stand_ins, gap_after, with_legend
+from noir_lens.tasks.templates import Page, Template, escaped, field_names, filled, marked, page_of
+from noir_lens.tasks.texts import fields_of, text_of
+from noir_lens.tasks.tokenizing import fill, tokenize
 
 SLOT = "{text}"
 MAX_TEXT_TOKENS = 512
-# No token is this long, so a huge text can be shortened before the tokenizer sees it.
-_MOST_CHARACTERS_PER_TOKEN = 64
 # Tokens can split differently where a text meets the template.
 _SEAM_TOKENS = 4
+_LEAST_ROOM = 1 / 8  # the share of the context that a legend must leave for the text
+_OPTIONS = ("classes", "template", "chat", "prepend_bos", "max_text_tokens")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Prompts:
     frame: tuple[int, int]
     """How many of the template's tokens come before the text, and how many after it."""
     n_cut: int = 0
+    format: "PromptFormat | None" = field(default=None, compare=False, repr=False)
+    """The format that made them, with its page as it was rendered at the time."""
 
     def take(self, rows: Sequence[int]) -> "Prompts":
         return replace(self, tokens=[self.tokens[row] for row in rows])
@@ -37,135 +44,207 @@ class PromptFormat(Saved, tag="prompt-format"):
     """All that decides a prompt, apart from its text. `None` leaves a choice open."""
 
     classes: tuple[str, ...]
-    template: str | None = None
+    template: Template | None = None
     chat: bool | None = None
     prepend_bos: bool | None = None
     max_text_tokens: int | None = None
     context: int | None = None
     """The most tokens that the model takes."""
+    page: Page = field(default=(), compare=False)
+    """The prompt as it was rendered. A chat template may put the date in it."""
+    bos: str | None = None
+    """The token that `prepend_bos` puts first, or "" if the tokenizer had none."""
+    codes: tuple[str, ...] = ()
+    """What continues the page for each class, if the labels themselves start too much alike."""
+    format_1: bool | None = None
+    """Whether texts lose their ends and chats stop at the generation prompt, as in format 1."""
+
+    def __post_init__(self) -> None:
+        if self.format_1 is None:  # from such a file, whose templates had no field but {text}
+            object.__setattr__(self, "format_1", True)
+            if isinstance(self.template, str):
+                object.__setattr__(self, "template", escaped(self.template, ["text"]))
 
     @property
     def text_limit(self) -> int:
         return MAX_TEXT_TOKENS if self.max_text_tokens is None else self.max_text_tokens
 
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return field_names(self.template)
+
+    @property
+    def stand_ins(self) -> dict[str, str]:
+        """The token that is scored in each label's place. Empty if the labels themselves are."""
+        return {label: code.strip() for label, code in zip(self.classes, self.codes, strict=False)}
+
+    def stand_in_notice(self) -> str:
+        (label, code), *_ = self.stand_ins.items()
+        explained = LEGEND_TITLE in "".join(self.page)
+        legend = "A legend in the prompt lists them" if explained else "No legend fits the context"
+        return (
+            f"Some labels start with the same token, so a stand-in is scored for each, such as "
+            f"{code!r} for {label!r}. {legend}; see task.scored_tokens(model)."
+        )
+
     def options(self) -> dict[str, Any]:
         """This format as keywords of `Task`."""
-        return {name: value for name, value in vars(self).items() if name != "context"}
+        return {name: getattr(self, name) for name in _OPTIONS}
+
+    def changed(self, **options: Any) -> "PromptFormat":
+        """This format with other `options`. It keeps its page unless they would reword it."""
+        changes = {name: value for name, value in options.items() if value != getattr(self, name)}
+        if changes.keys() <= {"prepend_bos", "max_text_tokens"}:
+            return replace(self, **changes)
+        return PromptFormat(**self.options() | changes, format_1=False)
 
     def for_model(self, model: Any) -> "PromptFormat":
         """This format with every open choice made as a TransformerLens model would have it."""
-        has_chat = bool(getattr(tokenizer_of(model), "chat_template", None))
-        if self.chat and not has_chat:
-            raise NoirLensError("This model has no chat template; leave the chat option out.")
-        *others, last = self.classes
-        question = f"Is this text {', '.join(others)} or {last}?"
+        tokenizer = tokenizer_of(model)
         bos = model.cfg.default_prepend_bos if self.prepend_bos is None else self.prepend_bos
-        return replace(
+        contexts = (model.cfg.n_ctx, self.context if self.page else None)
+        chosen = replace(
             self,
-            template=self.template or f"Text: {SLOT}\nQuestion: {question}\nAnswer:",
-            chat=has_chat and self.template is None if self.chat is None else self.chat,
             prepend_bos=bool(bos),
             max_text_tokens=self.text_limit,
-            context=model.cfg.n_ctx if model.cfg.n_ctx > 0 else None,
+            context=min((n for n in contexts if n and n > 0), default=None),
+            bos=(tokenizer.bos_token or "") if self.bos is None else self.bos,
         )
+        return chosen if self.page else chosen._written(tokenizer)
 
     def encode(self, tokenizer: Any, texts: Sequence[str]) -> Prompts:
         """Each text's prompt, up to the token at which the labels part ways."""
         if not texts:
             raise NoirLensError("There are no texts; give at least one.")
-        page = self._page(tokenizer)
-        answers = [page + _gap(page) + label for label in self.classes]
-        samples = [self._fill(tokenizer, answer, ["the"])[0] for answer in answers]
-        shared = common_start(samples)
-        label_ids = self._label_ids(samples, shared)
-
+        if not self.page:
+            return self._written(tokenizer).encode(tokenizer, texts)
+        label_ids, tail = self._parting(tokenizer)
+        if len(set(label_ids)) < len(self.classes):
+            raise NoirLensError(
+                f"This tokenizer cannot tell the labels {listing(self.classes)} apart in the "
+                "prompt that was fitted; use the tokenizer of the model that it was fitted on."
+            )
         # A prompt is tokenised with a label after it, which is then taken off: a closing space
         # or a word that all labels share thus lands where the tokenizer would put it.
-        fitted = self.cut(tokenizer, texts)
-        answered = self._fill(tokenizer, answers[0], fitted)
-        tokens = [row[: shared - len(samples[0])] for row in answered]
+        names = self.fields
+        given = [fields_of(text, names) for text in texts]
+        rows = self._cut(tokenizer, given)
+        answered = (*self.page[:-1], self.page[-1] + self._answers[0])
+        probes = [dict.fromkeys(names, word) for word in ("the", "7")]
+        whole = self._with_bos(tokenizer, fill(tokenizer, answered, probes + rows))
+        one, other, *tokens = (row[:-tail] for row in whole)
         if not all(tokens):
             raise NoirLensError("A text is empty and so is the template; remove the empty text.")
-
-        other = self._fill(tokenizer, answers[0], ["7"])[0][: shared - len(samples[0])]
-        before = common_start([samples[0], other])
-        after = common_start([samples[0][:shared][::-1], other[::-1]])
-        n_cut = sum(len(short) < len(text) for short, text in zip(fitted, texts, strict=True))
-        return Prompts(tokens, label_ids, (before, after), n_cut)
+        frame = common_start([one, other]), common_start([one[::-1], other[::-1]])
+        n_cut = sum(short != full for short, full in zip(rows, given, strict=True))
+        return Prompts(tokens, label_ids, frame, n_cut, self)
 
     def cut(self, tokenizer: Any, texts: Sequence[str], reserve: int = 0) -> list[str]:
         """The texts, cut to `max_text_tokens` and to the model's room less `reserve` tokens."""
+        names = self.fields
+        rows = self._cut(tokenizer, [fields_of(text, names) for text in texts], reserve)
+        return [text_of(fields) for fields in rows]
+
+    def _cut(
+        self, tokenizer: Any, rows: list[dict[str, str]], reserve: int = 0
+    ) -> list[dict[str, str]]:
         limit = self.text_limit
         if self.context:
-            page = self._page(tokenizer)
-            taken = len(self._fill(tokenizer, f"{page} {max(self.classes, key=len)}", [""])[0])
-            limit = min(limit, (self.context - taken) // page.count(SLOT) - _SEAM_TOKENS - reserve)
+            taken, uses = self._length(tokenizer), Counter(self.page[1::2])
+            room = (self.context - taken) // max(uses.values()) - _SEAM_TOKENS * len(uses)
+            limit = min(limit, room - reserve)
             if limit < 1:
                 raise NoirLensError(
                     f"The template takes {taken} of the model's {self.context} tokens and leaves "
                     "no room for the text; shorten it."
                 )
-
-        def shorten(text: str) -> str:
-            if len(text.encode(errors="replace")) < limit:
-                return text
-            text = text[: limit * _MOST_CHARACTERS_PER_TOKEN]
-            spans = _tokenize(tokenizer, text, plain=True, return_offsets_mapping=True)
-            offsets = spans["offset_mapping"]
-            return text[: offsets[limit][0]].rstrip() if len(offsets) > limit else text
-
-        return [shorten(text) for text in texts]
-
-    def _page(self, tokenizer: Any) -> str:
-        """The template as the model reads it. In a chat, its closing cue opens the reply."""
-        template = self.template or SLOT
-        if not self.chat:
-            return template
-        request, _, cue = template.rpartition("\n")
-        if SLOT in cue or not cue.rstrip().endswith((":", "\N{FULLWIDTH COLON}")):
-            request, cue = template, ""
-        turns = [{"role": "user", "content": request}]
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        return str(tokenizer.apply_chat_template(turns, **options)) + cue
-
-    def _fill(self, tokenizer: Any, page: str, texts: Sequence[str]) -> list[list[int]]:
-        """Tokens of the page with each text in it. Only the page can hold special tokens."""
-        special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
-        names = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
-        pattern = re.compile(f"({names or '(?!)'})")
-
-        def piecewise(text: str) -> list[int]:
-            pieces = [
-                _tokenize(tokenizer, piece.replace(SLOT, text), plain=piece not in special)
-                for piece in pattern.split(page)
-            ]
-            return [token for piece in pieces for token in piece["input_ids"]]
-
-        whole = _tokenize(tokenizer, [page.replace(SLOT, text) for text in texts])["input_ids"]
-        rows = [
-            piecewise(text) if pattern.search(text) else row
-            for text, row in zip(texts, whole, strict=True)
+        return [
+            fields
+            if len(" ".join(fields.values()).encode(errors="replace")) < limit
+            else shortened(tokenizer, fields, limit, keep_end=not self.format_1)
+            for fields in rows
         ]
-        bos = tokenizer.bos_token_id
-        if not self.prepend_bos or bos is None:
-            return rows
-        return [row if row[:1] == [bos] else [bos, *row] for row in rows]
 
-    def _label_ids(self, samples: list[list[int]], shared: int) -> tuple[int, ...]:
-        firsts = [sample[shared] if len(sample) > shared else None for sample in samples]
-        clashing = [
-            label
-            for label, first in zip(self.classes, firsts, strict=True)
-            if first is None or firsts.count(first) > 1
-        ]
-        if clashing:
-            rewording = {label: chr(ord("A") + i) for i, label in enumerate(self.classes[:4])}
+    def _written(self, tokenizer: Any) -> "PromptFormat":
+        """This format with its page, and with stand-ins if the tokenizer needs them."""
+        has_chat = bool(getattr(tokenizer, "chat_template", None))
+        chat = self.chat
+        if chat is None:
+            chat = has_chat if self.template is None else not isinstance(self.template, str)
+        if chat and not has_chat:
             raise NoirLensError(
-                f"This model cannot tell the labels {listing(clashing)} from the others by their "
-                "first token; reword them to start differently, with one plain word each or with "
-                f"letters that the template explains, such as label_map={rewording}."
+                "This model has no chat template; give the template as one string, and leave "
+                "the chat option out."
             )
-        return tuple(first for first in firsts if first is not None)
+        *others, last = map(escaped, self.classes)
+        named = self._asking(f"Is this text {', '.join(others)} or {last}?", chat)
+        named = replace(named, page=named._render(tokenizer, {}))
+        if len(set(named._parting(tokenizer)[0])) == len(self.classes):
+            return named
+
+        coded = self._asking("Which label fits this text?", chat)
+        bare = coded._render(tokenizer, {})
+        coded = replace(coded, codes=choose_stand_ins(tokenizer, bare, self.classes))
+        coded = replace(coded, page=coded._render(tokenizer, coded.stand_ins))
+        crowded = self.context and coded._length(tokenizer) > (1 - _LEAST_ROOM) * self.context
+        return replace(coded, page=bare) if crowded else coded
+
+    def _asking(self, question: str, chat: bool) -> "PromptFormat":
+        default = f"Text: {SLOT}\nQuestion: {question}\nAnswer:"
+        return replace(self, template=self.template or default, chat=chat)
+
+    def _render(self, tokenizer: Any, legend: Mapping[str, str]) -> Page:
+        """The template as the model reads it."""
+
+        def explained(text: str) -> str:
+            return with_legend(tokenizer, text, legend) if legend else text
+
+        template = self.template or SLOT
+        if isinstance(template, str):
+            text = explained(marked(template))
+            if not self.chat:
+                return page_of(text)
+            messages = chats.as_messages(text)
+        else:
+            turns = [{**turn, "content": marked(turn["content"])} for turn in template]
+            for turn in turns[:-1]:
+                if turn["role"] == "assistant":  # the examples answer as the legend asks
+                    turn["content"] = legend.get(turn["content"].strip(), turn["content"])
+            first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+            first["content"] = explained(first["content"])
+            messages = turns
+        page = page_of(chats.rendered(tokenizer, messages, find_answer=not self.format_1))
+        if lost := [name for name in self.fields if name not in page[1::2]]:
+            raise NoirLensError(
+                f"This model's chat template drops the message with {listing(lost)}; "
+                "move that field to a user message."
+            )
+        return page
+
+    @property
+    def _answers(self) -> tuple[str, ...]:
+        return self.codes or tuple(gap_after(self.page) + label for label in self.classes)
+
+    def _parting(self, tokenizer: Any) -> tuple[tuple[int, ...], int]:
+        """The tokens at which the answers part ways, and the first answer's length from there."""
+        prompt = filled(self.page, dict.fromkeys(self.page[1::2], "the"))
+        rows = tokenize(tokenizer, [prompt + answer for answer in self._answers])["input_ids"]
+        shared = common_start(rows)
+        return tuple(row[shared] for row in rows if row[shared:]), len(rows[0]) - shared
+
+    def _length(self, tokenizer: Any) -> int:
+        """The tokens that the page and the longest answer take."""
+        longest = max(self.stand_ins.values() or self.classes, key=len)
+        empty = tokenize(tokenizer, f"{''.join(self.page[::2])} {longest}")["input_ids"]
+        return len(self._with_bos(tokenizer, [empty])[0])
+
+    def _with_bos(self, tokenizer: Any, rows: list[list[int]]) -> list[list[int]]:
+        # Format 1 kept no BOS. TransformerLens gives a tokenizer that has none its EOS as one.
+        token = (tokenizer.bos_token or tokenizer.eos_token) if self.bos is None else self.bos
+        if not (self.prepend_bos and token):
+            return rows
+        bos = tokenizer.convert_tokens_to_ids(token)
+        return [row if row[:1] == [bos] else [bos, *row] for row in rows]
 
 
 def common_start(rows: Sequence[list[int]]) -> int:
@@ -181,16 +260,3 @@ def tokenizer_of(model: Any) -> Any:
             "get one from noir_lens.load_model(name)."
         )
     return model.tokenizer
-
-
-def _tokenize(tokenizer: Any, text: str | list[str], plain: bool = False, **options: bool) -> Any:
-    return tokenizer(
-        text, add_special_tokens=False, split_special_tokens=plain, verbose=False, **options
-    )
-
-
-def _gap(page: str) -> str:
-    """The space, if any, that a writer would leave between the prompt and its answer."""
-    last = page[-1]
-    opens = last in "([" or page.endswith((' "', " '"))
-    return "" if last.isspace() or opens or unicodedata.east_asian_width(last) in "WF" else " "

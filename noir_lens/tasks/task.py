@@ -1,7 +1,7 @@
 """Labelled texts, the prompt that they go into, and leak-free ways to divide them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +14,16 @@ from noir_lens.core.messages import NoirLensError, check_whole, listing, notify
 from noir_lens.core.sampling import seeded
 from noir_lens.tasks import copies
 from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts
+from noir_lens.tasks.templates import Template, checked_template, field_names
+from noir_lens.tasks.texts import checked_labels, fields_of, text_of
+from noir_lens.tasks.texts import checked_texts as checked_texts
 
 
 class Task:
     """Texts, and the word that the model should answer to each.
 
-    `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`.
+    `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`, or is
+    a list of chat messages. If it names other fields, `texts` are mappings or a DataFrame.
     Without a template, one is built from the label words, in the model's chat format if it has
     one. Texts are cut at `max_text_tokens`: by default 512, or as a steering was fitted. `classes`
     orders every label axis, and is the sorted labels unless given. A subset keeps the
@@ -31,18 +35,25 @@ class Task:
         texts: Iterable[Any],
         labels: Iterable[Any],
         *,
-        template: str | None = None,
+        template: Template | None = None,
         chat: bool | None = None,
         prepend_bos: bool | None = None,
         max_text_tokens: int | None = None,
         classes: Iterable[str] | None = None,
         name: str = "task",
     ) -> None:
-        self.texts = checked_texts(texts)
-        self.labels = _strings(labels, "label", "give each label as the word to answer")
+        template = None if template is None else checked_template(template)
+        if not (names := field_names(template)):
+            raise NoirLensError(
+                f"The template has no {SLOT}; put it where the text goes, "
+                f"as in 'Review: {SLOT}\\nAnswer:'."
+            )
+        self.texts, self.labels = checked_texts(texts, names), checked_labels(labels)
         self.name = name
         order = tuple(sorted(set(self.labels)) if classes is None else classes)
-        self.format = PromptFormat(order, template, chat, prepend_bos, max_text_tokens)
+        self.format = PromptFormat(
+            order, template, chat, prepend_bos, max_text_tokens, format_1=False
+        )
         self._check()
         self.class_shares = np.bincount(self.targets, minlength=len(order)) / max(len(self), 1)
 
@@ -51,7 +62,7 @@ class Task:
         return self.format.classes
 
     @property
-    def template(self) -> str | None:
+    def template(self) -> Template | None:
         return self.format.template
 
     @property
@@ -90,16 +101,30 @@ class Task:
         """A copy with some of the constructor's arguments changed."""
         current: dict[str, Any] = {"texts": self.texts, "labels": self.labels, "name": self.name}
         copy = Task(**current | self.format.options() | changes)
+        copy.format = self.format.changed(**copy.format.options())
         if set(copy.classes) >= set(self.classes):
             shares = dict(zip(self.classes, self.class_shares, strict=True))
             copy.class_shares = np.array([shares.get(label, 0.0) for label in copy.classes])
         return copy
 
     def in_format(self, prompt_format: PromptFormat) -> "Task":
-        return self.replace(**prompt_format.options())
+        """A copy in this very format, with its page if it has been rendered."""
+        names = prompt_format.fields
+        texts = [fields_of(text, names) for text in self.texts]
+        copy = self.replace(texts=texts, **prompt_format.options())
+        copy.format = prompt_format
+        return copy
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame({"text": self.texts, "label": self.labels})
+        """A column for each field, and the labels."""
+        rows = pd.DataFrame(map(fields_of, self.texts), columns=list(self.format.fields))
+        return rows.assign(label=self.labels)
+
+    def scored_tokens(self, model: Any) -> dict[str, str]:
+        """The token whose logit scores each label: one of its own, or a stand-in."""
+        blank = [text_of(dict.fromkeys(self.format.fields, "text"))]
+        ids = self.format.for_model(model).encode(model.tokenizer, blank).label_ids
+        return {x: model.tokenizer.decode([i]) for x, i in zip(self.classes, ids, strict=True)}
 
     def tokens(self, model: Any) -> list[list[int]]:
         """One list of token ids per row: exactly the prompt that the model is given."""
@@ -199,11 +224,8 @@ class Task:
                 f"The labels {listing(sorted(unknown))} are not among {listing(classes)}; "
                 "rename them with a label map."
             )
-        if template is not None and not (isinstance(template, str) and SLOT in template):
-            raise NoirLensError(
-                f"The template has no {SLOT}; put it where the text goes, "
-                f"as in 'Review: {SLOT}\\nAnswer:'."
-            )
+        if self.format.chat is False and isinstance(template, tuple):
+            raise NoirLensError("A template of chat messages is a chat; leave the chat option out.")
         check_whole("max_text_tokens", self.format.text_limit, 1)
 
 
@@ -216,35 +238,15 @@ def check_task(task: object) -> None:
         )
 
 
-def prompts_for(model: Any, prompt_format: PromptFormat, texts: Sequence[str]) -> Prompts:
-    """The prompts for some texts. Says how many had to be cut."""
-    prompts = prompt_format.for_model(model).encode(model.tokenizer, texts)
+def prompts_for(model: Any, prompt_format: PromptFormat, texts: Iterable[Any]) -> Prompts:
+    """The prompts for some texts. Says how many had to be cut, and if stand-ins are scored."""
+    fitted, texts = prompt_format.for_model(model), checked_texts(texts)
+    prompts = fitted.encode(model.tokenizer, texts)
+    if fitted.codes and not prompt_format.codes:
+        notify(fitted.stand_in_notice())
     if prompts.n_cut:
         notify(
             f"Cut {prompts.n_cut} of {len(texts)} texts to fit max_text_tokens="
             f"{prompt_format.text_limit} and the model's context."
         )
     return prompts
-
-
-def checked_texts(texts: Iterable[Any]) -> tuple[str, ...]:
-    checked = _strings(texts, "text", "remove that row or make it a string")
-    if (longest := max(map(len, checked), default=0)) > limits.MAX_TEXT_CHARACTERS:
-        raise NoirLensError(
-            f"A text has {longest:,} characters, over the limit of "
-            f"{limits.MAX_TEXT_CHARACTERS:,}; shorten it."
-        )
-    return checked
-
-
-def _strings(values: Iterable[Any], kind: str, way_out: str) -> tuple[str, ...]:
-    if isinstance(values, str):
-        raise NoirLensError(f"Expected a list of {kind}s, not one string; put it in a list.")
-    if isinstance(values, pd.DataFrame):
-        raise NoirLensError(f"Expected a list of {kind}s, not a table; give one column of it.")
-    values = tuple(values)
-    for row, value in enumerate(values):
-        if not isinstance(value, str):
-            raise NoirLensError(f"The {kind} in row {row} is {value!r:.40}; {way_out}.")
-    # Half of a surrogate pair, as a cut emoji leaves in JSON, is more than a tokenizer can take.
-    return tuple(value.encode(errors="replace").decode() for value in values)

@@ -94,14 +94,6 @@ def test_each_label_is_scored_by_its_own_token_as_it_continues_the_prompt(
         assert written_out[: len(prompts.tokens[0]) + 1] == [*prompts.tokens[0], token]
 
 
-@pytest.mark.parametrize(
-    "labels", [("not spam", "not sure", "ham"), ("good", "good enough", "good God")]
-)
-def test_labels_that_would_share_a_score_are_refused_with_a_rewording(real, labels):
-    with pytest.raises(nl.NoirLensError, match=r"cannot tell the labels.*label_map="):
-        nl.Task(["a", "b", "c"], labels).tokens(real)
-
-
 pieces = st.sampled_from(
     ["{text}", "{0}", "<|endoftext|>", "<|im_end|>", "</script>", "=1+1", "NA", "é", " x"]
 )
@@ -109,7 +101,7 @@ pieces = st.sampled_from(
 
 @given(st.lists(pieces, min_size=1, max_size=5).map("".join))
 def test_a_text_stays_plain_text_in_the_prompt(real, text):
-    tokens = two(text, template="<|endoftext|>{x} {text}\nAnswer:").tokens(real)[0]
+    tokens = two(text, template="<|endoftext|>{{x}} {text}\nAnswer:").tokens(real)[0]
     assert real.tokenizer.decode(tokens) == f"<|endoftext|>{{x}} {text}\nAnswer:"
     assert [t for t in tokens if t in real.tokenizer.all_special_ids] == tokens[:1]
 

@@ -66,7 +66,7 @@ def test_a_subset_keeps_the_classes_and_the_template(picked, numbers):
         (lambda: nl.Task(["a", "b"], [0, 1]), "word to answer"),
         (lambda: nl.Task("ab", ["x", "y"]), "not one string"),
         (lambda: nl.Task(["a", "b"], ["x", "y"], template="Text: {}"), "has no {text}"),
-        (lambda: numbered(dict.fromkeys(map(str, range(51)), 1)), "limit of 50"),
+        (lambda: numbered(dict.fromkeys(map(str, range(101)), 1)), "limit of 100"),
         (lambda: numbered({"x": 90, "y": 20}).split(50), "'y' has 20.*train on at most 38"),
         (lambda: numbered({"x": 9, "y": 9}).split(4, seed=-1), "seed"),
         (lambda: numbered({"x": 9, "y": 9}).split(1), "whole number from 2"),

@@ -21,8 +21,9 @@ from noir_lens.plots import fingerprints as plots
 from noir_lens.tasks.copies import digests
 from noir_lens.tasks.prompts import PromptFormat
 from noir_lens.tasks.task import Task
+from noir_lens.tasks.templates import Template, checked_template, escaped
 
-Templates = Sequence[str] | Mapping[str, Sequence[str]] | None
+Templates = Sequence[Template] | Mapping[str, Sequence[Template]] | None
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -133,8 +134,13 @@ def fingerprint(
     jobs, settings = [], {}
     for trains, others in plans:
         own = trains[0].format.for_model(model)
-        wordings = dict.fromkeys([own.template, *(_instructed(own) if others is None else others)])
-        formats = [own.options() | {"template": wording} for wording in wordings]
+        given = [own.template, *(_instructed(own) if others is None else others)]
+        wordings = list({repr(one): one for one in map(checked_template, given)}.values())
+        # Messages are always a chat, and a string is one if the task's own template is.
+        formats = [
+            own.options() | {"template": wording, "chat": own.chat or not isinstance(wording, str)}
+            for wording in wordings
+        ]
         for (number, options), (offset, train) in product(enumerate(formats), enumerate(trains)):
             jobs.append((train.replace(**options), number, seed + offset))
         settings[trains[0].name] = {
@@ -162,7 +168,7 @@ def plan(
     train_size: int,
     magnitude: float,
     seed: int,
-) -> list[tuple[list[Task], Sequence[str] | None]]:
+) -> list[tuple[list[Task], Sequence[Template] | None]]:
     """Each task's train sets and other templates. Refuses all that it can without a model."""
     tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
@@ -180,7 +186,8 @@ def plan(
     plans = []
     for task in tasks:
         others = by_name.get(task.name)
-        others = [others] if isinstance(others, str) else others
+        if isinstance(others, str) or any(isinstance(one, Mapping) for one in others or ()):
+            others = [checked_template(others)]
         trains, _ = task.folds(train_size, seeds, seed)
         check_measurable(trains[0], magnitude)
         for template in others or ():
@@ -189,10 +196,15 @@ def plan(
     return plans
 
 
-def _instructed(own: PromptFormat) -> list[str]:
+def _instructed(own: PromptFormat) -> list[Template]:
     """A rewording that keeps the meaning of any template, even one that explains its labels."""
-    *others, last = own.classes
-    return [f"Read the following, then answer {', '.join(others)} or {last}.\n\n{own.template}"]
+    *others, last = map(escaped, own.classes)
+    request = "with a label's code" if own.codes else f"{', '.join(others)} or {last}"
+    line, template = f"Read the following, then answer {request}.\n\n", own.template or ""
+    if isinstance(template, str):
+        return [line + template]
+    first, *rest = template
+    return [[{**first, "content": line + first["content"]}, *rest]]
 
 
 def _checksum(trains: Sequence[Task]) -> str:

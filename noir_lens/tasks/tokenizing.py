@@ -1,0 +1,45 @@
+"""Tokenising a page with texts in it, so that only the page can hold special tokens."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from noir_lens.tasks.templates import Page, filled
+
+# A fast tokenizer keeps `split_special_tokens` as a setting of its own between two calls.
+_one_at_a_time = threading.Lock()
+
+
+def tokenize(tokenizer: Any, text: str | list[str], plain: bool = False, **options: bool) -> Any:
+    """What the tokenizer returns. With `plain`, a special token's name is ordinary characters."""
+    with _one_at_a_time:
+        return tokenizer(
+            text, add_special_tokens=False, split_special_tokens=plain, verbose=False, **options
+        )
+
+
+def special_tokens(tokenizer: Any) -> re.Pattern[str]:
+    """A pattern whose one group matches any special token."""
+    special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
+    names = "|".join(map(re.escape, sorted(special, key=lambda name: (-len(name), name))))
+    return re.compile(f"({names or '(?!)'})")
+
+
+def fill(tokenizer: Any, page: Page, rows: Sequence[Mapping[str, str]]) -> list[list[int]]:
+    """The tokens of the page with each row's fields in it."""
+    special = special_tokens(tokenizer)
+
+    def piecewise(fields: Mapping[str, str]) -> list[int]:
+        runs = [""]  # plain text and special tokens, in turn
+        for i, piece in enumerate(page):
+            first, *rest = [fields[piece]] if i % 2 else special.split(piece)
+            runs[-1:] = [runs[-1] + first, *rest]
+        parts = [tokenize(tokenizer, run, plain=i % 2 == 0) for i, run in enumerate(runs)]
+        return [token for part in parts for token in part["input_ids"]]
+
+    whole = tokenize(tokenizer, [filled(page, fields) for fields in rows])["input_ids"]
+    return [
+        piecewise(fields) if special.search("".join(fields.values())) else tokens
+        for fields, tokens in zip(rows, whole, strict=True)
+    ]
