@@ -1,7 +1,7 @@
 """Steerings: edits to the residual stream, and putting them on a model."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, runtime_checkable
@@ -91,7 +91,7 @@ class Steering(Result):
             hooks.callback(applied_to(model).remove, self)
             yield model
 
-    def tokens(self, tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    def tokens(self, tokenizer: Any, texts: Iterable[Any]) -> list[list[int]]:
         """The prompts for new texts, built as they were for the train examples."""
         return self._encode(tokenizer, texts).tokens
 
@@ -123,7 +123,7 @@ class Steering(Result):
                 "hook_z that the relay reads; load it as before, or run discover on it."
             )
 
-    def _encode(self, tokenizer: Any, texts: Sequence[str]) -> Prompts:
+    def _encode(self, tokenizer: Any, texts: Iterable[Any]) -> Prompts:
         tokenizer = tokenizer.tokenizer if hasattr(tokenizer, "cfg") else tokenizer  # or its model
         return self.origin.format.encode(tokenizer, checked_texts(texts))
 

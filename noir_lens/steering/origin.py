@@ -65,6 +65,8 @@ class Origin(Saved, tag="origin"):
                 f"{listing(task.classes)}; rename the labels with a label map."
             )
         own = task.format.options() | {"classes": None}
+        if isinstance(task.template, tuple):  # messages leave no choice
+            own["chat"] = True
         chosen = {name: value for name, value in own.items() if value is not None}
         if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
             notify(f"The task's {listing(differing)} is not what the steering was fitted with.")

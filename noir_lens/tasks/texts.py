@@ -41,7 +41,7 @@ def checked_texts(texts: Iterable[Any], names: Sequence[str] | None = None) -> t
         texts = texts.to_dict("records")
 
     def checked(row: int, text: Any) -> str:
-        if not isinstance(text, Mapping | Joined):
+        if type(text) is str or not isinstance(text, Mapping | Joined):
             text = _checked_field(text, "text", row)
             if plain:
                 return text
