@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 import torch
+from devices import DEVICE, ForgivingTests
 from hypothesis import settings
 
 import noir_lens as nl
@@ -11,7 +14,22 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_configure():
+    try:
+        torch.ones(1, device=DEVICE).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise pytest.UsageError(f"The device {DEVICE!r} is not available here: {error}") from None
+
+
+@pytest.fixture(scope="session", autouse=DEVICE != "cpu")
+def forgiving_tests():
+    with pytest.MonkeyPatch.context() as patch, ForgivingTests():
+        anywhere = partial(torch.testing.assert_close, check_device=False)
+        patch.setattr(torch.testing, "assert_close", anywhere)
+        yield
+
+
 @pytest.fixture(scope="session")
 def gpt2():
     """The real model, shared by all tests: leave it as you found it."""
-    return nl.load_model("gpt2", device="cpu")
+    return nl.load_model("gpt2", device=DEVICE)

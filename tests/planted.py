@@ -28,7 +28,7 @@ def model(fault=1.0):
             is_gain = "ln_" in name and name.endswith("weight")
             weight.copy_(torch.ones_like(weight) if is_gain else 0.02 * weight)
         # The same large pattern in every token keeps the norms from rescaling anything.
-        body.wte.weight[:, BALLAST] = torch.tensor([1.4, -1.4] * 8)
+        body.wte.weight[:, BALLAST] = torch.tensor([1.4, -1.4] * 8, device=gpt2.device)
         for label, sign in (("good", 1), ("bad", -1)):
             body.wte.weight[[token(word) for word in tiny.WORDS[label]], SENTIMENT] = sign
             gpt2.lm_head.weight[token(label), ANSWER] = 2.0 * sign

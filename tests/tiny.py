@@ -6,6 +6,7 @@ import tempfile
 
 import torch
 import transformers as hf
+from devices import DEVICE
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -47,6 +48,36 @@ CONFIGS = {
     "gemma3": (hf.Gemma3TextConfig, _SLIDING),
     "mistral": (hf.MistralConfig, _WIDE | {"sliding_window": WINDOW}),
     "qwen3": (hf.Qwen3Config, _WIDE),
+}
+_MULTIPLIED = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+_MULTIPLIED |= {"attention_multiplier": 0.6, "logits_scaling": 2.5}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+_LINEAR |= {"linear_num_value_heads": 2, "head_dim": 16}
+
+
+def _around(attention, other):
+    return _GROUPED | {"layer_types": [other, attention, other]}
+
+
+# These are not in every test. Their classes are named, since each takes a while to import.
+UNUSUAL_CONFIGS = {
+    "granite": ("GraniteConfig", _GROUPED | _MULTIPLIED),
+    "falconh1": (
+        "FalconH1Config",
+        _GROUPED | _MAMBA | {"mamba_d_ssm": 32, "attention_out_multiplier": 0.5},
+    ),
+    "lfm2": ("Lfm2Config", _around("full_attention", "conv")),
+    "qwen35": ("Qwen3_5TextConfig", _around("full_attention", "linear_attention") | _LINEAR),
+    "bamba": ("BambaConfig", _GROUPED | _MAMBA | {"attn_layer_indices": [1]}),
+    "mamba": ("MambaConfig", {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4}),
+    "gemma4": (
+        "Gemma4TextConfig",
+        _WIDE
+        | {"global_head_dim": 24, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 1000},
+    ),
+    "bloom": ("BloomConfig", {"hidden_size": 32, "n_layer": 3, "n_head": 4}),
 }
 
 _ROTARY = {"positional_embedding_type": "rotary", "rotary_dim": 8}
@@ -106,17 +137,18 @@ def tokenizer():
 
 
 def huggingface(architecture="gpt2", seed=0, **settings):
-    config_class, defaults = CONFIGS[architecture]
+    config_class, defaults = (CONFIGS | UNUSUAL_CONFIGS)[architecture]
+    config_class = getattr(hf, config_class) if isinstance(config_class, str) else config_class
     ids = {"vocab_size": len(tokenizer()), "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0}
     config = config_class(**defaults | ids | settings)
     model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     config.architectures = [type(model).__name__]
-    return _randomised(model, seed)
+    return _randomised(model, seed).to(DEVICE)
 
 
 def bridge_of(model, name):
-    options = {"hf_model": model, "tokenizer": tokenizer(), "dtype": model.dtype, "device": "cpu"}
-    return TransformerBridge.boot_transformers(name, **options).eval()
+    options = {"hf_model": model, "tokenizer": tokenizer(), "dtype": model.dtype}
+    return TransformerBridge.boot_transformers(name, device=DEVICE, **options).eval()
 
 
 def model(name="bridge-gpt2", seed=0, dtype=torch.float32, **settings):
@@ -129,7 +161,7 @@ def model(name="bridge-gpt2", seed=0, dtype=torch.float32, **settings):
         **sizes | {"act_fn": "gelu_new"} | HOOKED_CONFIGS[architecture] | settings,
         d_vocab=len(tokenizer()),
         model_name=f"{name}-{seed}",
-        device="cpu",
+        device=DEVICE,
         dtype=dtype,
     )
     return _randomised(HookedTransformer(config, tokenizer()), seed)
@@ -138,9 +170,10 @@ def model(name="bridge-gpt2", seed=0, dtype=torch.float32, **settings):
 def label_logits(model, task, **options):
     """The reference: an ordinary call on each prompt alone."""
     ids = list(task.prompts(model).label_ids)
+    prompts = [torch.tensor([tokens], device=DEVICE) for tokens in task.tokens(model)]
     with torch.no_grad():
-        rows = [model.run_with_hooks(torch.tensor([t]), **options) for t in task.tokens(model)]
-    return torch.stack([row[0, -1, ids] for row in rows]).float()
+        rows = [model.run_with_hooks(prompt, **options) for prompt in prompts]
+    return torch.stack([row[0, -1, ids] for row in rows]).float().cpu()
 
 
 def _randomised(model, seed):
@@ -148,7 +181,7 @@ def _randomised(model, seed):
     generator = torch.Generator().manual_seed(seed + 1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            noise = torch.randn(weight.shape, generator=generator)
+            noise = torch.randn(weight.shape, generator=generator).to(weight.device)
             is_gain = weight.ndim == 1 and name.endswith((".weight", ".w"))
             weight.copy_(weight + 0.2 * noise if is_gain else 0.15 * noise)
     return model.eval()

@@ -29,7 +29,7 @@ def attend_within(
             z = scaled_dot_product_attention(q, k, v, visible, scale=rule.scale, enable_gqa=True)
         else:
             k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-            z = _pattern(q @ k.mT, visible, rule) @ v
+            z = _pattern(q.float() @ k.float().mT, visible, rule).to(v) @ v
         return z.transpose(1, 2)
 
     own, real = pack.own.to(queries.device), pack.real.to(queries.device)
@@ -75,9 +75,10 @@ class Cache:
             rearrange(x, "e b kv d -> b kv e d").repeat_interleave(q.shape[2] // edits, 2)
             for x in (keys, values)
         )
-        to_start = einsum(q, self.start_keys, "b kv q d, kv start d -> b kv q start")
-        scores = [to_start, q @ self.keys.mT, (q * k).sum(-1, keepdim=True)]
-        pattern = _pattern(torch.cat(scores, -1), self.visible[:, None, None], self.rule)
+        q = q.float()  # some models' scores are too large to be rounded to 16 bits
+        to_start = einsum(q, self.start_keys.float(), "b kv q d, kv start d -> b kv q start")
+        scores = [to_start, q @ self.keys.float().mT, (q * k).sum(-1, keepdim=True)]
+        pattern = _pattern(torch.cat(scores, -1), self.visible[:, None, None], self.rule).to(v)
         on_start, on_own, on_self = pattern.split([part.shape[-1] for part in scores], -1)
         z = einsum(on_start, self.start_values, "b kv q start, kv start d -> b kv q d")
         z = z + on_own @ self.values + on_self * v
@@ -91,7 +92,7 @@ def _visible(
 
 
 def _pattern(products: Tensor, visible: Tensor, rule: AttentionRule) -> Tensor:
-    scores = products.float() * rule.scale
+    scores = products * rule.scale
     if rule.soft_cap:
         scores = rule.soft_cap * torch.tanh(scores / rule.soft_cap)
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(products.dtype)
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1)

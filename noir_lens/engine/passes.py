@@ -1,6 +1,7 @@
 """Running prompts through whichever engine is right for the model as it now stands."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from noir_lens.engine.plain import record_plain
 from noir_lens.engine.trace import Edit, Keep, Trace
 from noir_lens.model import Network
 from noir_lens.model.notes import notes_on
-from noir_lens.model.signature import in_full_precision
+from noir_lens.model.precision import full_precision, in_full_precision
 from noir_lens.tasks.prompts import Prompts
 
 Engine = Callable[[Network, Prompts, Keep, Edit], Trace]
+
+_FLOAT32_GAP = 5e-4  # what rounding explains, as a share of the norm
 
 
 def traces(
@@ -65,34 +68,57 @@ def choose_engine(net: Network, prompts: Prompts) -> Engine:
 def _replay_mismatch(net: Network, prompt: Prompts) -> str | None:
     edit = Edit({0: torch.linspace(-0.1, 0.1, net.d_model)})
     expected = _checked_plain_pass(net, prompt, edit)
+    if not all(map(net.has_heads, range(net.n_layers))):
+        return "cannot follow the blocks that have no attention"
+
+    def replay() -> Tensor:
+        return record_packed(net, prompt, Keep(replay_from=0), Edit()).what_if([edit])[0]
+
     try:
-        replayed = record_packed(net, prompt, Keep(replay_from=0), Edit()).what_if([edit])[0]
+        replayed = replay()
+        # Rounding to 16 bits can move the stream as far as a wrong attention rule does.
+        if replayed.isfinite().all() and not in_full_precision(net):
+            with full_precision(net):
+                replayed, expected = replay(), record_plain(net, prompt, Keep(), edit).resid[:, -1]
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         return f"failed ({first_line(error)})"
-    return None if _agree(net, replayed, expected) else "does not match a plain pass"
+    return None if _agree(replayed, expected, _FLOAT32_GAP) else "does not match a plain pass"
 
 
 def _checked_plain_pass(net: Network, prompt: Prompts, edit: Edit) -> Tensor:
-    """One prompt's final stream, having checked that the lens turns it into the model's logits."""
-    finals: list[Tensor] = []
-
-    def read(stream: Tensor) -> None:
-        finals.append(stream[:, -1].float().cpu())
+    """One prompt's final stream, having checked that the hooks and the lens fit the model."""
+    streams: list[Tensor] = []
+    widths: list[int] = []
 
     def add(stream: Tensor) -> Tensor:
         edited = stream.clone()
         edited[:, -1] += edit.stream.get(0, torch.zeros(())).to(stream)
         return edited
 
-    with net.on_stream(0, add), net.on_stream(net.n_layers, read):
+    with ExitStack() as hooks:
+        hooks.enter_context(net.on_stream(0, add))
+        for layer in range(net.n_layers):
+            hooks.enter_context(net.on_z(layer, lambda z: widths.append(z[0, -1].numel())))
+            hooks.enter_context(
+                net.on_resid_post(layer, lambda x: streams.append(x[:, -1].clone()))
+            )
         logits = net.forward(torch.tensor(prompt.tokens, device=net.device))[:, -1].float().cpu()
+    if [x.shape for x in streams] != [(1, net.d_model)] * net.n_layers:
+        raise net.unsupported("does not pass one residual stream through each block once")
+    if widths != [net.n_heads * net.d_head] * net.n_layers:
+        raise net.unsupported(
+            f"does not show {net.n_heads} heads of size {net.d_head} in each layer"
+        )
     _check_finite(net, logits[:, list(prompt.label_ids)])
-    if not _agree(net, net.logits(finals[0]), logits):
+    # Settings such as TF32 make a float32 model round as float16 does.
+    rounding = [net.embedding.dtype, torch.float32 if in_full_precision(net) else torch.float16]
+    tolerance = max(_FLOAT32_GAP, *(16 * torch.finfo(dtype).eps for dtype in rounding))
+    if not _agree(net.logits(final := streams[-1].float().cpu()), logits, tolerance):
         raise NoirLensError(
             f"{net.name} changes its logits after the last block in a way that the lens cannot "
             "follow; remove any hook that edits the final norm or logits, or use another model."
         )
-    return finals[0]
+    return final
 
 
 def _check_finite(net: Network, values: Tensor) -> None:
@@ -102,8 +128,5 @@ def _check_finite(net: Network, values: Tensor) -> None:
         raise NoirLensError(f"{net.name} computes infinities or NaNs on these prompts; {way_out}.")
 
 
-def _agree(net: Network, ours: Tensor, theirs: Tensor) -> bool:
-    # Settings such as TF32 make a float32 model round as float16 does.
-    rounding = [net.embedding.dtype, torch.float32 if in_full_precision(net) else torch.float16]
-    tolerance = max(5e-4, *(16 * torch.finfo(dtype).eps for dtype in rounding))
+def _agree(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
     return bool((ours - theirs).norm() <= tolerance * theirs.norm())

@@ -1,21 +1,23 @@
-"""The plain engine: an ordinary hooked pass for each prompt and edit. Slow, and always right."""
+"""The plain engine: ordinary hooked passes, of one prompt at a time. Slow, and always right."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
 from einops import einsum
 from torch import Tensor
 
+from noir_lens.engine.packing import token_budget
 from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
+from noir_lens.model.steerable import Stop
 from noir_lens.tasks.prompts import Prompts
 
 
 def record_plain(net: Network, prompts: Prompts, keep: Keep, edit: Edit) -> Trace:
     rows = range(len(prompts.tokens))
-    parts = (([row], _run(net, prompts, row, keep, edit)) for row in rows)
+    parts = (([row], _run(net, prompts, row, keep, [edit])) for row in rows)
     whole = Trace.join(parts, len(rows))
     return Trace(whole.resid, whole.heads, _PlainReplay(net, prompts))
 
@@ -25,38 +27,50 @@ class _PlainReplay(Replay):
         self.net, self.prompts = net, prompts
 
     def run(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
-        for row in range(len(self.prompts.tokens)):
-            runs = [_run(self.net, self.prompts, row, Keep(), edit) for edit in edits]
-            yield [row], torch.stack([run.resid[:, -1] for run in runs])
+        # The user's hooks may count on a batch of one.
+        budget = 0 if self.net.user_hooks() else token_budget(self.net.device)
+        for row, tokens in enumerate(self.prompts.tokens):
+            size = max(1, budget // len(tokens))
+            groups = (edits[i : i + size] for i in range(0, len(edits), size))
+            runs = [_run(self.net, self.prompts, row, Keep(), some) for some in groups]
+            yield [row], torch.cat([run.resid[:, -1:] for run in runs])
 
 
-def _run(net: Network, prompts: Prompts, row: int, keep: Keep, edit: Edit) -> Trace:
-    tokens, edit = prompts.tokens[row], edit.take([row])
-    weights = view_weights(torch.ones(1, len(tokens), dtype=torch.bool), prompts.frame)
+def _run(net: Network, prompts: Prompts, row: int, keep: Keep, edits: Sequence[Edit]) -> Trace:
+    """One prompt, with a copy of it in the batch for each edit."""
+    tokens, edits = prompts.tokens[row], [edit.take([row]) for edit in edits]
+    weights = view_weights(torch.ones(len(edits), len(tokens), dtype=torch.bool), prompts.frame)
     resid: list[Tensor] = []
     heads: list[Tensor] = []
 
-    def add(addition: Tensor, activation: Tensor) -> Tensor:
+    def add(additions: list[Tensor | None], activation: Tensor) -> Tensor:
         edited = activation.clone()
-        where = slice(None) if edit.everywhere else slice(-1, None)
-        edited[:, where] += addition.to(activation).reshape(activation.shape[2:])
+        for copy, (edit, addition) in enumerate(zip(edits, additions, strict=True)):
+            if addition is not None:
+                where = slice(None) if edit.everywhere else slice(-1, None)
+                edited[copy, where] += addition.to(activation).reshape(activation.shape[2:])
         return edited
 
     def read_heads(z: Tensor) -> None:
-        z = z.float().cpu().reshape(1, len(tokens), net.n_heads, net.d_head)
+        z = z.float().cpu().reshape(-1, len(tokens), net.n_heads, net.d_head)
         heads.append(einsum(weights, z, "b view pos, b pos h d -> b view h d"))
 
     def read_resid(stream: Tensor) -> None:
         resid.append(stream[:, -1].to("cpu", torch.float32, copy=True))
+        if len(resid) == net.n_layers:
+            raise Stop
 
-    with ExitStack() as hooks:
-        for layer, addition in edit.stream.items():
-            hooks.enter_context(net.on_stream(layer, partial(add, addition)))
-        for layer, addition in edit.z.items():
-            hooks.enter_context(net.on_z(layer, partial(add, addition)))
+    with ExitStack() as hooks, suppress(Stop):
+        for layer in {layer for edit in edits for layer in edit.stream}:
+            additions = [edit.stream.get(layer) for edit in edits]
+            hooks.enter_context(net.on_stream(layer, partial(add, additions)))
+        for layer in {layer for edit in edits for layer in edit.z}:
+            hooks.enter_context(
+                net.on_z(layer, partial(add, [edit.z.get(layer) for edit in edits]))
+            )
         for layer in range(net.n_layers):
             hooks.enter_context(net.on_resid_post(layer, read_resid))
             if keep.heads:
                 hooks.enter_context(net.on_z(layer, read_heads))
-        net.run_blocks(tokens)
+        net.forward(torch.tensor([tokens] * len(edits), device=net.device))
     return Trace(torch.stack(resid, 1), torch.stack(heads, 2) if heads else None)

@@ -81,7 +81,7 @@ class Recording:
         def contents(task: Task) -> tuple[Any, ...]:
             return task.texts, task.labels, task.format.for_model(model)
 
-        same_model = model is self.net.model and notes_on(self.net) is self.notes
+        same_model = model is self.net.model and notes_on(as_network(model)) is self.notes
         same_hooks = self.net.user_hooks() == self.user_hooks
         if not (same_model and same_hooks and contents(task) == contents(self.task)):
             raise NoirLensError(

@@ -107,7 +107,9 @@ class Trace:
         with torch.enable_grad():
             for rows, final in self._groups([edit]):
                 # Unlike `backward`, this leaves no `.grad` on the user's weights.
-                parts = torch.autograd.grad(objective(rows, final[0]), leaves)
+                # An edit to the heads of a block without attention is unused, and gets zeros.
+                value = objective(rows, final[0])
+                parts = torch.autograd.grad(value, leaves, materialize_grads=True)
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
         return totals
 

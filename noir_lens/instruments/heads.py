@@ -107,11 +107,14 @@ class Writes:
 
     @classmethod
     def of(cls, net: Network, layer: int, z: Float[Tensor, "example head d_head"]) -> "Writes":
+        scale = torch.ones(len(z), 1)
+        if not net.has_heads(layer):
+            return cls(torch.zeros(*z.shape[1:], net.d_model), torch.zeros(net.d_model), scale)
         weights, bias = net.output_weights(layer), net.output_bias(layer)
-        if (norm := net.norm_after_attention(layer)) is None:
-            return cls(weights, bias, torch.ones(len(z), 1))
-        frozen = _FrozenNorm.at(net, norm, z.flatten(1) @ weights.flatten(0, 1) + bias)
-        return cls(frozen.apply(weights), frozen.apply(bias), frozen.scale)
+        if (norm := net.norm_after_attention(layer)) is not None:
+            frozen = _FrozenNorm.at(net, norm, z.flatten(1) @ weights.flatten(0, 1) + bias)
+            weights, bias, scale = frozen.apply(weights), frozen.apply(bias), frozen.scale
+        return cls(weights, bias, scale * net.attention_multiplier(layer))
 
 
 @dataclass(frozen=True)

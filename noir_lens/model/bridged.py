@@ -55,8 +55,13 @@ class Bridged(Network):
 
     def norm_after_attention(self, layer: int) -> nn.Module | None:
         block = self.blocks[layer]
-        last_step = block.hook_aliases["hook_attn_out"].partition(".")[0]
+        last_step = block.hook_aliases.get("hook_attn_out", "attn").partition(".")[0]
         return None if last_step == "attn" else getattr(block, last_step)
+
+    def attention_multiplier(self, layer: int) -> float:
+        block = self.blocks[layer]
+        unknown_to_bridge = getattr(block.original_component, "attn_out_multiplier", 1.0)
+        return float(getattr(block, "residual_contribution_scale", unknown_to_bridge))
 
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         projection = self.blocks[layer].attn.o.original_component
@@ -69,6 +74,8 @@ class Bridged(Network):
 
     def _call_block(self, layer: int, stream: Tensor, embedded: Embedded, rows: Tensor) -> Tensor:
         def for_rows(x: Tensor) -> Tensor:
+            # Without a cache, the bridge fails on rotary tables that are wider than the weights.
+            x = x.to(self.embedding.dtype) if x.is_floating_point() else x
             return x[rows.to(x.device)] if x.shape[:1] == embedded.positions.shape else x
 
         args, kwargs = tree_map_only(Tensor, for_rows, embedded.block_arguments[layer])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from noir_lens.core.messages import NoirLensError
+from noir_lens.model.network import on_zero_heads
 from noir_lens.model.steerable import Hook, Steerable, on_output
 
 _ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
@@ -18,11 +19,14 @@ class HuggingFace(Steerable):
         config = model.config.get_text_config()
         self.model = model
         self.name = config.name_or_path or type(model).__name__
-        self.n_heads = config.num_attention_heads
+        self.n_heads = getattr(config, "num_attention_heads", 0)
         stacks = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
         self.blocks = list(next((s for s in stacks if len(s) == config.num_hidden_layers), []))
-        if not self.blocks:
-            raise self._unfamiliar()
+        if not any(map(_output_projection, self.blocks)):
+            raise NoirLensError(
+                f"Cannot find the blocks and attention heads of {self.name}; "
+                "load it with noir_lens.load_model instead."
+            )
 
     @property
     def embedding(self) -> Float[Tensor, "vocab d_embed"]:
@@ -35,20 +39,22 @@ class HuggingFace(Steerable):
         return on_output(self.blocks[layer], hook)
 
     def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
-        for path, module in self.blocks[layer].named_modules():
-            parts = path.split(".")
-            if parts[0] in _ATTENTION_NAMES and parts[-1] in _PROJECTION_NAMES:
-                return _on_input(module, hook)
-        raise self._unfamiliar()
+        if projection := _output_projection(self.blocks[layer]):
+            return _on_input(projection, hook)
+        config = self.model.config.get_text_config()
+        d_head = getattr(config, "head_dim", None) or config.hidden_size // self.n_heads
+        return self.on_resid_pre(layer, on_zero_heads(hook, self.n_heads, d_head))
 
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         return self.model(tokens, use_cache=False).logits
 
-    def _unfamiliar(self) -> NoirLensError:
-        return NoirLensError(
-            f"Cannot find the blocks and attention heads of {self.name}; "
-            "load it with noir_lens.load_model instead."
-        )
+
+def _output_projection(block: nn.Module) -> nn.Module | None:
+    for path, module in block.named_modules():
+        parts = path.split(".")
+        if parts[0] in _ATTENTION_NAMES and parts[-1] in _PROJECTION_NAMES:
+            return module
+    return None
 
 
 def _on_input(module: nn.Module, hook: Hook) -> RemovableHandle:

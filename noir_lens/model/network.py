@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,15 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from noir_lens.core.messages import NoirLensError
 from noir_lens.model.kernels import fast_kernels, fused_gelu
+from noir_lens.model.precision import Widened
 from noir_lens.model.steerable import Hook, Steerable, on_output
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values, each `[token, head, d_head]`, to the heads' outputs."""
+
+_TOKENS_TO_WIDEN = 8192  # of an unembedding in 16 bits, at a time
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,10 @@ class Network(Steerable):
     def __init__(self, model: Any) -> None:
         self.model = model
         self.name = str(model.cfg.model_name)
-        self.blocks = list(model.blocks)
+        self.blocks = list(getattr(model, "blocks", ()))
+        attentions = [block.attn for block in self.blocks if hasattr(block, "attn")]
+        if not attentions or not all(hasattr(attention, "hook_z") for attention in attentions):
+            raise self.unsupported("has no attention heads that TransformerLens can hook")
         self.n_heads: int = model.cfg.n_heads
         self.d_head: int = model.cfg.d_head
         self.d_model: int = model.cfg.d_model
@@ -64,6 +71,19 @@ class Network(Steerable):
     def _finish_logits(self, logits: Tensor) -> Tensor:
         """What the model does after unembedding, such as a soft cap."""
 
+    def unsupported(self, reason: str) -> NoirLensError:
+        return NoirLensError(
+            f"{self.name} {reason}, so noir-lens cannot read it; use another model."
+        )
+
+    def has_heads(self, layer: int) -> bool:
+        """Whether a block has attention. The heads of any other read and write zero."""
+        return hasattr(self.blocks[layer], "attn")
+
+    def attention_multiplier(self, layer: int) -> float:
+        """What the block multiplies attention's output by as it adds it to the stream."""
+        return 1.0
+
     def check_differentiable(self) -> None:
         """Refuse a model whose gradients would be silently wrong."""
 
@@ -85,6 +105,8 @@ class Network(Steerable):
         return on_output(self.blocks[layer].hook_resid_post, hook)
 
     def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
+        if not self.has_heads(layer):
+            return self.on_resid_pre(layer, on_zero_heads(hook, self.n_heads, self.d_head))
         return on_output(self.blocks[layer].attn.hook_z, hook)
 
     def step(
@@ -142,25 +164,46 @@ class Network(Steerable):
         """Put each row through one of the model's norms, out of sight of the user's hooks."""
         if norm is None:
             return stream.float()
-        device = next(norm.parameters(), stream).device
-        rows = stream.reshape(-1, 1, self.d_model).to(device, self.embedding.dtype)
-        with self.without_user_hooks(norm):
-            return norm(rows).reshape(stream.shape).to(stream.device, torch.float32)
+        rows = stream.reshape(-1, 1, self.d_model).to(next(norm.parameters(), stream).device)
+        dtype = torch.promote_types(self.embedding.dtype, torch.float32)
+        widened = nullcontext() if dtype == self.embedding.dtype else Widened(dtype)
+        with self.without_user_hooks(norm), widened:
+            return norm(rows.to(dtype)).reshape(stream.shape).to(stream.device, torch.float32)
 
     def unembedding(self, token_ids: Sequence[int]) -> Float[Tensor, "label d_model"]:
-        return self.model.unembed.W_U.detach().T[list(token_ids)].float().cpu()
+        """With the multiplier that some models put on their logits, but with no soft cap."""
+        multiplier = self._finish_logits(torch.tensor([2.0**-20])) * 2**20
+        return self.model.unembed.W_U.detach().T[list(token_ids)].float().cpu() * multiplier
 
     def logits(
         self, stream: Float[Tensor, "*row d_model"], token_ids: Sequence[int] | None = None
     ) -> Float[Tensor, "*row token"]:
-        """The logit lens: the model's own way from stream to logits, of some tokens or all."""
-        normalised = self.normalise(self.final_norm, stream)
+        """The logit lens: the model's own way from stream to logits, of some tokens or all.
+
+        It is taken in float32, since bfloat16 holds a logit near 800 only to the nearest 4.
+        """
         weight, bias = self.model.unembed.W_U.detach().T, self.model.unembed.b_U.detach()
         if token_ids is not None:
-            weight, bias = weight[list(token_ids)].float(), bias[list(token_ids)].float()
-        with fast_kernels(weight.device):
-            logits = nn.functional.linear(normalised.to(weight), weight, bias.to(weight))
-        return self._finish_logits(logits.float()).to(stream.device)
+            weight, bias = weight[list(token_ids)], bias[list(token_ids)]
+        size = len(weight) if weight.dtype == torch.float32 else _TOKENS_TO_WIDEN
+        with torch.autocast(weight.device.type, enabled=False):
+            normalised = self.normalise(self.final_norm, stream).to(weight.device)
+            with fast_kernels(weight.device):
+                parts = [
+                    nn.functional.linear(normalised, w.float(), b.to(normalised))
+                    for w, b in zip(weight.split(size), bias.split(size), strict=True)
+                ]
+        logits = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        return self._finish_logits(logits).to(stream.device)
+
+
+def on_zero_heads(hook: Hook, n_heads: int, d_head: int) -> Hook:
+    """A hook for the stream of a block without attention, which shows `hook` a `z` of zeros."""
+
+    def show(stream: Tensor) -> None:
+        hook(stream.new_zeros(*stream.shape[:2], n_heads, d_head))
+
+    return show
 
 
 def soft_cap_of(setting: float | None) -> float | None:

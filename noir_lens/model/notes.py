@@ -1,53 +1,57 @@
 """Remembering what has been checked of a model, for as long as its weights stay the same."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_64_intdigest
 
 from noir_lens.model.steerable import Steerable
 
-_notes: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
+_by_model: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
+_by_net: WeakKeyDictionary[Steerable, dict[str, Any]] = WeakKeyDictionary()
+_ROW_BYTES = 8 * 1021
 
 
 def notes_on(net: Steerable) -> dict[str, Any]:
-    """A place for facts about a model, emptied whenever its weights change."""
-    stamp = _stamp(getattr(net.model, "original_model", net.model))
-    if net.model not in _notes or _notes[net.model][0] != stamp:
-        _notes[net.model] = (stamp, {})
-    return _notes[net.model][1]
+    """A place for facts about a model, emptied whenever its weights change.
 
-
-def _stamp(model: nn.Module) -> list[Any]:
-    """Changes when the weights do. Every `apply` waits for it, so it reads little of them."""
-    stamp: list[Any] = []
-    glimpses = defaultdict(list)
-    for weight in weights_of(model):
-        stamp.append((weight.data_ptr(), weight.is_inference() or weight._version))
-        # Writing through `.data` leaves no trace but the values, so a few are compared too.
-        values = weight.data
-        if values.numel() and not values.is_meta:
-            glimpse = values.as_strided((4,), _diagonal_step(values.shape, values.stride()))
-            glimpses[values.device].append(glimpse)
-    return stamp + [torch.cat(some).tolist() for some in glimpses.values()]
+    Writing through `.data` leaves no trace but the values, so all of them are read. That is done
+    once for each `net`, and each public function wraps the model in a new one.
+    """
+    if net not in _by_net:
+        weights = weights_of(getattr(net.model, "original_model", net.model))
+        stamp = [(w.device, w.dtype, w.stride(), w.is_meta or _digest(w.data)) for w in weights]
+        if net.model not in _by_model or _by_model[net.model][0] != stamp:
+            _by_model[net.model] = (stamp, {})
+        _by_net[net] = _by_model[net.model][1]
+    return _by_net[net]
 
 
 def weights_of(model: nn.Module) -> Iterator[Tensor]:
     """As `model.parameters()`, which spends most of its time on building names."""
     modules, seen = [model], set()
+    weights: dict[int, Tensor] = {}
     for module in modules:
         if module is not None and (key := id(module)) not in seen:
             seen.add(key)
             state = module.__dict__
             modules += state["_modules"].values()
-            if state["_parameters"]:
-                yield from (w for w in state["_parameters"].values() if w is not None)
+            weights |= {id(w): w for w in state["_parameters"].values() if w is not None}
+    return iter(weights.values())
 
 
-@cache
-def _diagonal_step(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int]:
-    return (sum((size - 1) // 3 * stride for size, stride in zip(shape, strides, strict=True)),)
+def _digest(values: Tensor) -> int:
+    as_stored = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+    raw = as_stored.contiguous().view(-1).view(torch.uint8)
+    return xxh3_64_intdigest((raw if raw.is_cpu else _condensed(raw).cpu()).numpy().data)
+
+
+def _condensed(raw: Tensor) -> Tensor:
+    """Sums by row and by column, which change if values move too, and are quick to fetch."""
+    whole, rest = raw.tensor_split([len(raw) - len(raw) % _ROW_BYTES])
+    aligned = whole.clone() if whole.storage_offset() % 8 else whole
+    words = aligned.view(-1, _ROW_BYTES).view(torch.int64)
+    return torch.cat([words.sum(0), words.sum(1), rest.long()])

@@ -1,8 +1,9 @@
 """Telling whether two models have the same weights, whichever library holds them."""
 
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from noir_lens.core.storage import Saved
-from noir_lens.model.notes import notes_on, weights_of
+from noir_lens.model.network import Network
+from noir_lens.model.notes import notes_on
+from noir_lens.model.precision import in_full_precision
 from noir_lens.model.steerable import Steerable
 
 _TOKENS = 12
@@ -40,17 +43,32 @@ class Signature(Saved, tag="signature"):
     heads: Float[np.ndarray, "layer sample"]
     """Samples of `hook_z`, which folding does change."""
     full_precision: bool
+    labels: tuple[int, ...] = ()
+    """The tokens whose unembedding is covered too."""
+    label_checksums: Int[np.ndarray, "label 2"] | None = None
+    label_logits: Float[np.ndarray, "pos label"] | None = None
+    """Less the mean of `logits`, so that they survive centring."""
 
     def same_weights(self, other: "Signature") -> bool:
         if self.shape != other.shape:
             return False
         gap = (self.logits - other.logits).std(-1).mean()
-        largest = max(np.abs(self.logits).max(), np.abs(other.logits).max())
+        largest = float(np.abs([self.logits, other.logits]).max())
         same_matrices = (self.checksums == other.checksums).all(0).any()
+        if not self._same_labels(other, _LOGIT_GAP[0] * largest):
+            return False
         if self.full_precision and other.full_precision:
             return bool(gap <= max(_LOGIT_GAP[0] * largest, same_matrices * _SAME_MATRICES_GAP))
         # Rounding to 16 bits moves the logits further than a light fine-tune does.
         return bool(same_matrices and gap <= _LOGIT_GAP[1] * largest)
+
+    def _same_labels(self, other: "Signature", tolerance: float) -> bool:
+        if self.label_logits is None or other.label_logits is None:
+            return True
+        if np.all(self.label_checksums == other.label_checksums, 0).any():
+            return True
+        gaps = np.abs(self.label_logits - other.label_logits).mean(0)
+        return bool(self.full_precision and other.full_precision and gaps.max() <= tolerance)
 
     def same_heads(self, other: "Signature") -> bool:
         tolerance = _HEAD_GAP[0 if self.full_precision and other.full_precision else 1]
@@ -58,14 +76,24 @@ class Signature(Saved, tag="signature"):
         return bool(gap <= tolerance * np.linalg.norm(self.heads))
 
 
-def signature_of(net: Steerable) -> Signature:
+def signature_of(net: Steerable, labels: Sequence[int] = ()) -> Signature:
+    """The model's signature, which also covers the unembedding of these tokens."""
     notes = notes_on(net)
     if "signature" not in notes:
         notes["signature"] = _measure(net)
-    return notes["signature"]
+    signature, logits = notes["signature"]
+    if not labels:
+        return signature
+    ids = [label % logits.shape[-1] for label in labels]  # another model may have fewer tokens
+    return replace(
+        signature,
+        labels=tuple(labels),
+        label_checksums=np.stack([_checksums(_unembedding(net, token)) for token in ids]),
+        label_logits=logits[:, ids] - signature.logits.mean(-1, keepdims=True),
+    )
 
 
-def _measure(net: Steerable) -> Signature:
+def _measure(net: Steerable) -> tuple[Signature, Float[np.ndarray, "pos vocab"]]:
     vocabulary, width = net.embedding.shape
     # Early ids are there however a vocabulary has been padded. The very first are special tokens
     # and bytes, some never seen in training, whose logits can be far from all others.
@@ -78,28 +106,36 @@ def _measure(net: Steerable) -> Signature:
             hooks.enter_context(net.on_z(layer, lambda z: heads.append(_sample(z[0, -1].ravel()))))
         logits = net.forward(torch.tensor([tokens], device=net.device))[0]
         full_precision = in_full_precision(net)
-    return Signature(
+    signature = Signature(
         shape=(net.n_layers, net.n_heads, width),
-        checksums=np.stack([_checksums(block) for block in net.blocks]),
+        checksums=np.stack([_checksums(_matrices(block)) for block in net.blocks]),
         logits=_sample(logits[:, common.start : common.stop]).numpy(),
         heads=torch.stack(heads).numpy(),
         full_precision=full_precision,
     )
+    return signature, logits.float().cpu().numpy()
 
 
-def in_full_precision(net: Steerable) -> bool:
-    # Settings such as TF32 round the factors of a float32 product, so try one.
-    fine = torch.full((64, 64), 1 + 2**-16, device=net.device)
-    exact = torch.equal(fine @ torch.eye(64, device=net.device), fine)
-    return exact and all(weight.element_size() >= 4 for weight in weights_of(net.model))
+def _matrices(block: nn.Module) -> list[Tensor]:
+    named = block.named_parameters()
+    return [weight for name, weight in named if weight.ndim > 1 and not _NOT_A_MATRIX.search(name)]
 
 
-def _checksums(block: nn.Module) -> Int[np.ndarray, " 2"]:
+def _unembedding(net: Steerable, token: int) -> list[Tensor]:
+    """The weights and the bias that give one token's logit."""
+    if isinstance(net, Network):
+        parts = [net.model.unembed.W_U.T, net.model.unembed.b_U]
+    else:
+        parts = list(net.model.get_output_embeddings().parameters())
+    return [part.data[token] + 0 for part in parts]  # which makes -0 the same as no bias
+
+
+def _checksums(weights: Sequence[Tensor]) -> Int[np.ndarray, " 2"]:
     """Sums of bit patterns, which are exact in any order."""
     sums = [
         torch.stack([bits.sum(dtype=torch.int32) for bits in _bit_patterns(piece)])
-        for name, weight in block.named_parameters()
-        if weight.ndim > 1 and not weight.is_meta and not _NOT_A_MATRIX.search(name)
+        for weight in weights
+        if not weight.is_meta
         for piece in weight.data.flatten().split(_PIECE if weight.is_cpu else weight.numel())
     ]
     return sum((part.cpu().numpy() for part in sums), np.zeros(2, np.int32))

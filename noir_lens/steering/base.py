@@ -108,7 +108,7 @@ class Steering(Result):
             raise NoirLensError(
                 "This steering is applied already, and would count twice; leave its `with` block."
             )
-        ours, theirs = self.origin.signature, signature_of(net)
+        theirs = signature_of(net, (ours := self.origin.signature).labels)
         found = f"This steering was found on {self.origin.model}, and this model, {net.name},"
         if ours.shape != theirs.shape:
             raise NoirLensError(f"{found} has another shape; run discover on it.")

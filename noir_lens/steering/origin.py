@@ -38,7 +38,7 @@ class Origin(Saved, tag="origin"):
         recorded = recording.prompts.format or train.format.for_model(net.model)
         return cls(
             model=net.name,
-            signature=signature_of(net),
+            signature=signature_of(net, recording.prompts.label_ids),
             task=train.name,
             format=recorded.changed(max_text_tokens=train.format.text_limit),
             seed=recording.seed,

@@ -23,7 +23,8 @@ def adding(addition, positions):
 @pytest.mark.parametrize("engine", [record_packed, record_plain])
 @pytest.mark.parametrize("name", tiny.EVERY_MODEL)
 def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
-    monkeypatch.setitem(packing._TOKENS_PER_BATCH, "cpu", 8)  # several batches, and chunks of edits
+    budget = 8 if engine is record_packed else 64  # several batches, and chunks of edits
+    monkeypatch.setattr(packing, "_TOKENS_PER_BATCH", {"cpu": budget, "accelerator": budget})
     model, task = tiny.model(name), tiny.task(6)
     net, prompts = as_network(model), task.prompts(model)
     assert min(map(len, prompts.tokens)) > tiny.WINDOW

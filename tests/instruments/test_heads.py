@@ -65,7 +65,29 @@ def test_heads_and_bias_sum_to_what_attention_adds_to_the_stream(name):
         )
 
 
-@pytest.mark.parametrize("name", tiny.EVERY_MODEL)
+@pytest.mark.parametrize("architecture", ["granite", "falconh1", "lfm2"])
+def test_the_direct_push_is_what_the_logits_lose_when_a_head_is_ablated(architecture):
+    """With everything that reads the head held as it was, the final norm's scale included."""
+    model, task = tiny.model(f"bridge-{architecture}"), tiny.task(4)
+    scores, tokens = nl.head_scores(model, task), torch.tensor(task.tokens(model)[:1])
+    logits, cache = model.run_with_cache(tokens)
+    hooks = [("blocks.1.attn.hook_z", lambda z, hook: z * torch.tensor([1, 1, 0, 1])[:, None])]
+    hooks += [("blocks.1.mlp.hook_out", lambda x, hook: cache["blocks.1.mlp.hook_out"])]
+    with model.hooks(hooks):
+        ablated = model.run_with_cache(tokens)[1]["blocks.1.hook_resid_post"]
+    final = cache["blocks.2.hook_resid_post"]
+    without = final + ablated - cache["blocks.1.hook_resid_post"]
+    after = model.run_with_hooks(
+        tokens, fwd_hooks=[("blocks.2.hook_resid_post", lambda x, hook: without)]
+    )
+    lost = (logits - after * without[0, -1].norm() / final[0, -1].norm())[0, -1]
+    bad, good = lost[list(task.prompts(model).label_ids)].tolist()
+    assert scores.direct[0, 1, 2] == pytest.approx(bad - good, rel=2e-3)
+    if architecture == "lfm2":
+        assert not scores.direct[:, ::2].any() and not scores.attribution[:, ::2].any()
+
+
+@pytest.mark.parametrize("name", [*tiny.EVERY_MODEL, "bridge-granite"])
 def test_attribution_is_the_slope_of_real_activation_patching(name):
     model, task = tiny.model(name), tiny.task(4)
     heads = [(layer, head) for layer in range(3) for head in range(4)]

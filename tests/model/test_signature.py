@@ -6,15 +6,16 @@ import transformers as hf
 
 import noir_lens as nl
 from noir_lens.model import as_steerable
-from noir_lens.model.notes import notes_on
+from noir_lens.model.notes import _condensed, notes_on
 from noir_lens.model.signature import signature_of
 from noir_lens.steering.constant import constant_steering
 
+LABELS = (301, 340)
 needs_hooked = pytest.mark.skipif(not tiny.HookedTransformer, reason="gone from TransformerLens 4")
 
 
 def signature(model):
-    return signature_of(as_steerable(model))
+    return signature_of(as_steerable(model), LABELS)
 
 
 def accepts(ours, theirs):
@@ -99,6 +100,11 @@ def test_the_users_hooks_dropout_and_autocast_do_not_show_in_a_signature():
 CHANGES = {
     "in place": lambda model: model.blocks[1].attn.W_O.detach()[1, 2, 3].add_(1),
     "through .data": lambda model: model.blocks[1].mlp.W_out.data.mul_(1.01),
+    "one head": lambda model: model.blocks[1].attn.W_O.data[1].zero_(),
+    "one label": lambda model: model.W_U.data[:, LABELS[0]].mul_(1.1),
+    "one embedding": lambda model: model.W_E.data[17].neg_(),
+    "one value of a bias": lambda model: model.unembed.b_U.data[5].add_(1e-6),
+    "two rows swapped": lambda model: model.W_E.data[5:7].copy_(model.W_E.data[5:7].flip(0)),
     "to another dtype": lambda model: model.to(torch.float64),
 }
 
@@ -112,6 +118,43 @@ def test_notes_last_until_the_weights_change(name, change):
     assert notes_on(as_steerable(model)) == {"fact": 1}
     CHANGES[change](model)
     assert notes_on(as_steerable(model)) == {}
+
+
+@pytest.mark.parametrize("name", tiny.SOME_MODELS)
+def test_a_recording_and_a_steering_are_refused_once_a_head_is_zeroed_through_data(name):
+    model, task = tiny.model(name), tiny.task(8)
+    recording = nl.record(model, task)
+    steering = constant_steering(recording, {1: torch.ones(32)})
+    nl.evaluate(model, task, steering)
+    CHANGES["one head"](model)
+    with pytest.raises(nl.NoirLensError, match="record again"):
+        nl.chronometry(model, task, recording=recording)
+    with pytest.raises(nl.NoirLensError, match="other weights"):
+        nl.evaluate(model, task, steering)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_saved_steering_refuses_another_unembedding_of_a_label(dtype, tmp_path):
+    untied, task = {"tie_word_embeddings": False}, tiny.task(8)
+    model, plain = tiny.model(**untied), tiny.huggingface(**untied).to(dtype)
+    constant_steering(nl.record(model, task), {1: torch.ones(32)}).save(tmp_path / "s.safetensors")
+    steering = nl.load(tmp_path / "s.safetensors")
+    for label in task.prompts(model).label_ids:
+        steering.check_fits(as_steerable(plain))
+        before = (row := plain.lm_head.weight.data[label]).clone()
+        row *= 1.01
+        with pytest.raises(nl.NoirLensError, match="other weights"), steering.apply(plain):
+            pass
+        row.copy_(before)
+
+
+def test_the_sums_taken_on_an_accelerator_change_when_values_change_or_move():
+    values = torch.randn(5 * 2042 + 3, generator=torch.Generator().manual_seed(0))
+    rows_swapped = torch.cat([values[2042:4084], values[:2042], values[4084:]])
+    last_changed = torch.cat([values[:-1], values[:1]])
+    versions = [values, -values, values.roll(2), rows_swapped, last_changed, values[1:], values[:3]]
+    sums = {tuple(_condensed(x.view(torch.uint8)).tolist()) for x in versions}
+    assert len(sums) == len(versions)
 
 
 @pytest.mark.slow

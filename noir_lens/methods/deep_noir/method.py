@@ -109,6 +109,7 @@ def find_vector(recording: Recording, settings: Settings) -> DeepNoirDiscovery:
 
     # llama.cpp cannot add after block 0, and running there is what all positions are for.
     order = [n for n in ranking.order if n or settings.positions == "answer" or net.n_layers == 1]
+    order = [n for n in order if net.has_heads(n) or settings.mask != "heads"]
 
     best = Trial(None, 0.0, "unsteered", lens[:, -1], round=0)
     trials, chosen, weights = [best], [], stats.class_weights(targets)
