@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
 
 from noir_lens.core.messages import NoirLensError, first_line
-from noir_lens.model.steerable import shadowed
+from noir_lens.model.weights import check_files, check_loaded
 
 _BYTES_IN_4BIT = 4.5 / 8  # with a float32 scale for every 64 weights
+_HEADROOM = 1.1  # for buffers, the tokenizer and one short pass
+# Layers that hold several matrices in one. The bridge splits a copy, so they cannot be packed.
+_FUSED = ("c_attn", "query_key_value", "qkv_proj", "gate_up_proj", "Wqkv", "wqkv", "W_pack")
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,49 @@ class Checkpoint:
                 f"{source} is not a folder with a config.json; give the folder that "
                 "save_pretrained wrote, with any adapter merged in."
             )
-        with _explained(source):
+        with explained(source):
             config = AutoConfig.from_pretrained(source, **options)
         _check_kind(source, config)
         return cls(source, options, config)
 
-    def size(self, dtype: torch.dtype, in_4bit: bool) -> float:
-        """The bytes that the weights will take."""
+    def bridge_bytes(self, dtype: torch.dtype, in_4bit: bool) -> float:
+        """The most memory that the weights take while they are loaded into a bridge."""
+        packable, total = self._linear_layers(), 0.0
+        for name, weight in self._outline.named_parameters():
+            owner = name.removesuffix(".weight")
+            # bitsandbytes leaves the stacked matrices of experts alone; other formats pack them.
+            packed = self.is_quantised and weight.ndim > 2
+            packed |= (in_4bit or self.is_quantised) and packable.get(owner, False)
+            copies = 2 if owner.endswith(_FUSED) else 1
+            total += weight.numel() * (_BYTES_IN_4BIT if packed else copies * dtype.itemsize)
+        return _HEADROOM * total
+
+    def hooked_bytes(self, dtype: torch.dtype) -> float:
+        """The same for a HookedTransformer, which is a copy in which nothing is tied."""
+        sizes = [w.numel() for _, w in self._outline.named_parameters(remove_duplicate=False)]
+        widest = max(dtype, self.config.dtype or torch.float32, key=lambda kind: kind.itemsize)
+        # The unembedding is copied once more whenever it is used.
+        return self.bridge_bytes(widest, False) + (sum(sizes) + max(sizes)) * dtype.itemsize
+
+    @cached_property
+    def _outline(self) -> Any:
+        """The model with no memory behind its weights."""
         from transformers import AutoModelForCausalLM
 
         trust = self.options["trust_remote_code"]
-        with _explained(self.source), torch.device("meta"):
-            outline = AutoModelForCausalLM.from_config(self.config, trust_remote_code=trust)
-        whole = {id(m.weight) for m in outline.modules() if isinstance(m, nn.Embedding)}
-        whole.add(id(outline.get_output_embeddings().weight))
-        packed = in_4bit or self.is_quantised
-        return sum(
-            w.numel() * (_BYTES_IN_4BIT if packed and id(w) not in whole else dtype.itemsize)
-            for w in outline.parameters()
-        )
+        with explained(self.source), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config, trust_remote_code=trust)
+
+    def _linear_layers(self) -> dict[str, bool]:
+        """Each linear layer's name, and whether it may be packed into 4 bits."""
+        from transformers.pytorch_utils import Conv1D
+
+        unembedding = self._outline.get_output_embeddings()
+        return {
+            name: not name.endswith(_FUSED) and layer is not unembedding
+            for name, layer in self._outline.named_modules()
+            if isinstance(layer, nn.Linear | Conv1D)
+        }
 
     @property
     def is_quantised(self) -> bool:
@@ -61,7 +89,7 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        with _explained(self.source, "tokenizer"):
+        with explained(self.source, "tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(self.source, **self.options)
             if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
                 raise ValueError("it has no vocabulary")
@@ -76,10 +104,15 @@ class Checkpoint:
         options = dict(self.options)
         if in_4bit:
             options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=dtype,
+                llm_int8_skip_modules=[
+                    n for n, packs in self._linear_layers().items() if not packs
+                ],
             )
-        # Even with `use_safetensors`, an index or a config can name a pickled file.
-        with _explained(self.source), shadowed(torch, "load", _refuse_pickle):
+        with explained(self.source):
+            check_files(self.source, self.config, options["revision"])
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.source,
                 dtype=dtype,
@@ -90,12 +123,7 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,
                 **options,
             )
-        # These have been filled with random numbers.
-        if bad := {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}:
-            raise NoirLensError(
-                f"{self.source} lacks the weight {min(bad)} in the shape that its config.json "
-                "asks for; download or save the whole model again."
-            )
+        check_loaded(self.source, self.config, report)
         for module in model.modules():
             # On some CPUs bitsandbytes would repack the weights for a kernel with no gradient.
             if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -118,14 +146,13 @@ def _check_kind(source: str, config: Any) -> None:
         raise NoirLensError(f"{source} also reads images; run pip install torchvision to load it.")
 
 
-def _refuse_pickle(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise SafetensorError("the weights are pickled, not safetensors")
-
-
 @contextmanager
-def _explained(source: str, part: str = "model") -> Iterator[None]:
+def explained(source: str, part: str = "model") -> Iterator[None]:
+    """Turn whatever a library raises into one line with a way out."""
     try:
         yield
+    except NoirLensError:
+        raise
     except Exception as error:  # a damaged file can raise anything, a bare Exception included
         raise NoirLensError(_reason(source, part, error)) from error
 

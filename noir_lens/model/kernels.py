@@ -15,11 +15,6 @@ from noir_lens.model.steerable import shadowed
 _SPELLED_OUT_GELUS = ("gelu_new", "NewGELUActivation")
 _SMALLEST_WEIGHT = 2**16  # below this, choosing a kernel takes longer than running any
 
-# oneDNN keeps a kernel for each of the last 1,024 shapes, and every packed batch has a new one, so
-# memory would creep up with the number of examples. These are read at its first use.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "32")
-
 
 def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
     """Send float32 matrix products on an x86 CPU to oneDNN, while no gradient is needed.
@@ -29,7 +24,12 @@ def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     wanted = torch.backends.mkldnn.enabled and os.environ.get("NOIR_LENS_ONEDNN") != "0"
     suitable = device.type == "cpu" and not torch.is_grad_enabled()
-    return _OneDnn() if available and wanted and suitable else nullcontext()
+    return _Products(_one_dnn) if available and wanted and suitable else nullcontext()
+
+
+def widened_products() -> AbstractContextManager[Any]:
+    """Multiply 16-bit matrices in float32, which on many CPUs is over ten times as fast."""
+    return _Products(_widened)
 
 
 def fused_gelu(mlp: nn.Module | None) -> AbstractContextManager[None]:
@@ -41,24 +41,50 @@ def fused_gelu(mlp: nn.Module | None) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-class _OneDnn(TorchFunctionMode):
+class _Products(TorchFunctionMode):
+    """Offers each linear layer in this thread to a kernel, which returns `None` to decline it."""
+
+    def __init__(self, kernel: Callable[..., Tensor | None]) -> None:
+        self.kernel = kernel
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not kwargs:
-            if func is nn.functional.linear and _suits(*args[:2]):
-                return _linear(*args)
-            if func is torch.addmm and args[0].ndim == 1 and _suits(*args[1:]):
-                return _linear(args[1], args[2].T, args[0])
-        return func(*args, **(kwargs or {}))
+        result = None
+        if func is nn.functional.linear and not kwargs:
+            result = self.kernel(*args)
+        elif func is torch.addmm and not kwargs and args[0].ndim == 1:
+            result = self.kernel(args[1], args[2].T, args[0])
+        return func(*args, **(kwargs or {})) if result is None else result
 
 
-def _suits(inputs: Tensor, weight: Tensor) -> bool:
+def _widened(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not weight.is_cpu or weight.ndim != 2 or weight.itemsize != 2:
+        return None
+    outputs = torch.empty(*inputs.shape[:-1], len(weight), device=weight.device)
+    for some, part in zip(outputs.split(1024, dim=-1), weight.split(1024), strict=True):
+        some.copy_(inputs.float() @ part.float().T)  # a part at a time, to spare memory
+    return (outputs if bias is None else outputs + bias).to(inputs.dtype)
+
+
+def _one_dnn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     plain = all(x.is_cpu and x.dtype == torch.float32 for x in (inputs, weight))
     dense = weight.ndim == 2 and (weight.is_contiguous() or weight.T.is_contiguous())
-    return plain and dense and inputs.ndim > 1 and weight.numel() >= _SMALLEST_WEIGHT
-
-
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (plain and dense and inputs.ndim > 1 and weight.numel() >= _SMALLEST_WEIGHT):
+        return None
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    rows = inputs.flatten(end_dim=-2)
+    count = len(rows)
+    if extra := _rounded_up(count) - count:
+        rows = torch.cat([rows, rows.new_zeros(extra, rows.shape[1])])
+    try:
+        outputs = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    except (AttributeError, RuntimeError, TypeError):  # it is private, so any torch may change it
+        return None
+    return outputs[:count].unflatten(0, inputs.shape[:-1])
+
+
+def _rounded_up(rows: int) -> int:
+    """One of a few sizes, since oneDNN keeps a kernel for each and every batch has its own."""
+    step = 1 if rows <= 4 else max(4, 2 ** rows.bit_length() // 16)
+    return rows + -rows % step

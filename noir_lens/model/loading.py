@@ -1,20 +1,17 @@
 """From a name or a folder to a TransformerLens model."""
 
 import gc
-import io
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from noir_lens.core.messages import NoirLensError, check_choice, first_line, import_extra, notify
+from noir_lens.core.messages import NoirLensError, check_choice, import_extra, notify
 from noir_lens.core.storage import StrPath
 from noir_lens.model.checkpoints import Checkpoint
 from noir_lens.model.memory import check_room, free_bytes
+from noir_lens.model.quiet import quietly
+from noir_lens.model.wrapping import Unfit, bridged, hooked, hooked_knows
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,30 +31,21 @@ def load_model(
     otherwise a `TransformerBridge`. By default it goes on a GPU if there is one, in the
     checkpoint's own precision, and else on the CPU in float32. `device="auto"` spreads the layers
     over all GPUs. `"name@revision"` is short for `revision=`. Only safetensors weights are read,
-    and no code from the hub is run unless asked.
+    and no code from the hub is run unless asked. A model is refused if TransformerLens does not
+    reproduce the logits of its Hugging Face forward pass.
     """
     place = _checked_device(device)
     if dtype is not None:
         check_choice("dtype", dtype := str(dtype).removeprefix("torch."), _DTYPES)
-    with _quietly():
+    with quietly():
         if load_in_4bit:
             import_extra("bitsandbytes", "4bit")
         source, revision = locate(name, revision)
         checkpoint = Checkpoint.find(source, revision=revision, trust_remote_code=trust_remote_code)
         own = torch.float32 if place == "cpu" else checkpoint.config.dtype or torch.float32
         precision = _DTYPES[dtype] if dtype else own
-        size = checkpoint.size(precision, load_in_4bit)
-        _check_fits(size, place, precision, load_in_4bit)
-
-        special = load_in_4bit or checkpoint.is_quantised or trust_remote_code or place == "auto"
-        hookable = not special and _hooked_knows(source)
-        # A HookedTransformer is copied from the Hugging Face model, in main memory.
-        hooked = hookable and 2 * size < free_bytes(torch.device("cpu"))
-        tokenizer = checkpoint.tokenizer()
-        plain = checkpoint.model("cpu" if hooked else place, precision, load_in_4bit)
-        model = (_hooked if hooked else _bridged)(checkpoint, plain, tokenizer, place)
-    if hookable and not hooked:
-        notify(f"Loaded {source} as a TransformerBridge, which takes half the memory to load.")
+        _check_fits(checkpoint, place, precision, load_in_4bit)
+        model = _wrapped(checkpoint, place, precision, load_in_4bit)
     if revision:  # a saved steering keeps this name, and is evaluated on it by default
         model.cfg.model_name += f"@{revision}"
     return model.eval()
@@ -93,72 +81,42 @@ def locate(name: StrPath, revision: str | None) -> tuple[str, str | None]:
     return names.get(short.lower(), short), revision or named_revision or None
 
 
-def _check_fits(size: float, place: str, dtype: torch.dtype, in_4bit: bool) -> None:
-    ways = ["dtype bfloat16"] * (dtype.itemsize > 2) + ["4-bit weights"] * (not in_4bit)
-    way_out = f"use {' or '.join([*ways, 'a smaller model'])}"
+def _check_fits(checkpoint: Checkpoint, place: str, dtype: torch.dtype, in_4bit: bool) -> None:
     device = torch.device("cuda" if place == "auto" else place)
-    if place == "auto":
-        others = range(1, torch.cuda.device_count())
-        size -= sum(free_bytes(torch.device("cuda", index)) for index in others)
-    check_room(size, device, way_out)
+    others = range(1, torch.cuda.device_count() if place == "auto" else 0)
+    elsewhere = sum(free_bytes(torch.device("cuda", index)) for index in others)
+    half = torch.bfloat16
+    smaller = {"dtype bfloat16": checkpoint.bridge_bytes(half, in_4bit)}
+    smaller["4-bit weights"] = checkpoint.bridge_bytes(dtype, in_4bit=True)
+    fitting = [way for way, size in smaller.items() if size - elsewhere <= free_bytes(device)]
+    if not fitting and checkpoint.bridge_bytes(half, True) - elsewhere <= free_bytes(device):
+        fitting = ["dtype bfloat16 with 4-bit weights"]
+    way_out = f"use {' or '.join([*fitting, 'a smaller model'])}"
+    check_room(checkpoint.bridge_bytes(dtype, in_4bit) - elsewhere, device, way_out)
 
 
-def _hooked_knows(source: str) -> bool:
+def _wrapped(checkpoint: Checkpoint, place: str, dtype: torch.dtype, in_4bit: bool) -> Any:
+    """A HookedTransformer where one is known, fits and is right, and otherwise a bridge."""
+    source, packed, reason = checkpoint.source, in_4bit or checkpoint.is_quantised, None
+    special = packed or checkpoint.options["trust_remote_code"] or place == "auto"
+    if not special and hooked_knows(source):
+        try:
+            # It is copied from the Hugging Face model, in main memory.
+            room = min(free_bytes(torch.device("cpu")), 2 * free_bytes(torch.device(place)))
+            if checkpoint.hooked_bytes(dtype) > room:
+                raise Unfit("it takes more memory to load than is free")
+            return hooked(checkpoint, place, dtype)
+        except Unfit as error:
+            reason = str(error)
+        gc.collect()  # a discarded model refers to itself
     try:
-        from transformer_lens import HookedTransformer  # noqa: F401
-        from transformer_lens import loading_from_pretrained as known
-    except ImportError:
-        return False
-    # For some it would switch on remote code without being asked.
-    unsafe = source.startswith(known.NEED_REMOTE_CODE_MODELS)
-    return source in known.OFFICIAL_MODEL_NAMES and not unsafe
-
-
-def _hooked(checkpoint: Checkpoint, plain: Any, tokenizer: Any, place: str) -> Any:
-    from transformer_lens import HookedTransformer
-
-    given = {"hf_model": plain, "tokenizer": tokenizer, "dtype": plain.dtype, "device": place}
-    load = HookedTransformer.from_pretrained_no_processing
-    return load(checkpoint.source, **given, **checkpoint.options)
-
-
-def _bridged(checkpoint: Checkpoint, plain: Any, tokenizer: Any, place: str) -> Any:
-    from transformer_lens.model_bridge import TransformerBridge
-
-    plain.config.architectures = [type(plain).__name__]
-    given = {"hf_model": plain, "tokenizer": tokenizer, "dtype": plain.dtype}
-    given["device"] = None if place == "auto" else place
-    try:
-        return TransformerBridge.boot_transformers(checkpoint.source, **given, **checkpoint.options)
-    except ValueError as error:
+        model = bridged(checkpoint, place, dtype, in_4bit)
+    except Unfit as error:
+        way_out = "use unquantised weights, " * packed + "use float32, " * (dtype.itemsize < 4)
         raise NoirLensError(
-            f"TransformerLens cannot run {checkpoint.source} ({first_line(error)}); "
-            "upgrade it or choose another model."
+            f"TransformerLens cannot run {source} ({error}); {way_out}upgrade transformer-lens "
+            "or choose another model."
         ) from error
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the libraries' notes on options that the user did not choose, and leave no trace."""
-    with ExitStack() as stack:
-        if gc.isenabled():  # the imports make millions of objects and next to no garbage
-            gc.disable()
-            stack.callback(gc.enable)
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
-        # Without a handler of its own, `logging.warning` would give the root logger one for good.
-        logging.root.addHandler(placeholder := logging.NullHandler())
-        stack.callback(logging.root.removeHandler, placeholder)
-
-        from transformers.utils.logging import set_tqdm_hook
-
-        stack.callback(set_tqdm_hook, set_tqdm_hook(_patient_bar))
-        yield
-
-
-def _patient_bar(make: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Shows only in a terminal or notebook, and only when reading the weights takes a while."""
-    return make(*args, **kwargs | {"delay": 3, "leave": False, "disable": None})
+    if reason:
+        notify(f"Loaded {source} as a TransformerBridge, not a HookedTransformer: {reason}.")
+    return model

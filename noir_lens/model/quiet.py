@@ -1,0 +1,37 @@
+"""Hiding the few things that the libraries say about choices which the user did not make."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+# While it builds a model, transformers changes torch's default dtype, so loads take turns.
+_turn = threading.RLock()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Load without those notes. Every other message, and every other thread, is left alone."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    thread = threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        # The report on missing and unused weights is replaced by a refusal, where one matters.
+        return record.thread != thread or "LOAD REPORT" not in str(record.msg)
+
+    def patient_bar(make: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() == thread:  # only in a terminal or notebook, and after a while
+            kwargs = kwargs | {"delay": 3, "leave": False, "disable": None}
+        return users_hook(make, args, kwargs) if users_hook else make(*args, **kwargs)
+
+    with _turn, ExitStack() as stack:
+        stack.callback(set_tqdm_hook, users_hook := set_tqdm_hook(patient_bar))
+        logger = logging.getLogger("transformers.modeling_utils")
+        logger.addFilter(is_wanted)
+        stack.callback(logger.removeFilter, is_wanted)
+        warnings.filterwarnings("ignore", "HookedTransformer is deprecated", module="noir_lens")
+        stack.callback(warnings.filters.remove, warnings.filters[0])  # type: ignore[attr-defined]
+        yield

@@ -1,0 +1,100 @@
+from unittest.mock import Mock
+
+import pytest
+import tiny
+import torch
+from torch.nn.functional import linear
+
+import noir_lens as nl
+from noir_lens.model.kernels import fast_kernels, widened_products
+
+CPU = torch.device("cpu")
+needs_one_dnn = pytest.mark.skipif(
+    not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()),
+    reason="oneDNN is used only on x86",
+)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+WEIGHT, BIAS = noise(384, 256), noise(384)
+PRODUCTS = {
+    "linear": lambda x: linear(x, WEIGHT, BIAS),
+    "no bias": lambda x: linear(x, WEIGHT),
+    "transposed weight": lambda x: linear(x, WEIGHT.T.contiguous().T, BIAS),
+    "strided bias": lambda x: linear(x, WEIGHT, BIAS.repeat_interleave(2)[::2]),
+    "strided batch": lambda x: linear(torch.stack([x, -x]).transpose(0, 1), WEIGHT, BIAS),
+    "addmm": lambda x: torch.addmm(BIAS, x, WEIGHT.T.contiguous()),
+}
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """The number of rows in each product that oneDNN has worked out."""
+    kernel, rows = torch.ops.mkldnn._linear_pointwise, []
+
+    def counted(*args):
+        outputs = kernel(*args)
+        rows.append(outputs.shape[:-1].numel())
+        return outputs
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", counted)
+    return rows
+
+
+@needs_one_dnn
+@pytest.mark.parametrize("rows", [1, 37, 64, 1001])
+@pytest.mark.parametrize("kind", PRODUCTS)
+def test_one_dnn_is_used_and_equals_torchs_own_product(answered, kind, rows):
+    inputs = noise(rows, 256)
+    expected = PRODUCTS[kind](inputs)
+    with torch.no_grad(), fast_kernels(CPU):
+        outputs = PRODUCTS[kind](inputs)
+    assert len(answered) == 1
+    torch.testing.assert_close(outputs, expected, atol=1e-4, rtol=0)
+
+
+@needs_one_dnn
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_scoring_a_model_goes_through_one_dnn(answered, kind):
+    model = tiny.model(f"{kind}-gpt2", **{"n_inner" if kind == "bridge" else "d_mlp": 2048})
+    task = tiny.task(6)
+    logits = torch.as_tensor(nl.evaluate(model, task).logits).float()
+    assert answered
+    torch.testing.assert_close(logits, tiny.label_logits(model, task), atol=1e-4, rtol=0)
+
+
+@needs_one_dnn
+def test_batches_of_every_size_leave_one_dnn_few_kernels_to_keep(answered):
+    inputs, sizes = noise(1024, 256), range(1, 1025, 3)
+    with torch.no_grad(), fast_kernels(CPU):
+        for size in sizes:
+            linear(inputs[:size], WEIGHT)
+    assert len(set(answered)) <= 64
+    assert sum(sizes) <= sum(answered) < 1.05 * sum(sizes)
+
+
+@pytest.mark.parametrize("broken", ["missing", "failing"])
+def test_torchs_own_product_stands_in_for_a_broken_kernel(monkeypatch, broken):
+    failing = Mock(_linear_pointwise=Mock(side_effect=RuntimeError("no such overload")))
+    monkeypatch.setattr(torch.ops, "mkldnn", failing if broken == "failing" else object())
+    inputs = noise(37, 256)
+    with torch.no_grad(), fast_kernels(CPU):
+        outputs = linear(inputs, WEIGHT, BIAS)
+    assert torch.equal(outputs, linear(inputs, WEIGHT, BIAS))
+
+
+def test_a_product_that_needs_a_gradient_keeps_it():
+    inputs = noise(5, 256).requires_grad_()
+    with fast_kernels(CPU):
+        linear(inputs, WEIGHT).sum().backward()
+    torch.testing.assert_close(inputs.grad[0], WEIGHT.sum(0), atol=1e-4, rtol=0)
+
+
+def test_a_widened_product_is_the_exact_one_rounded_once():
+    given = [noise(*shape).bfloat16() for shape in [(5, 64), (2500, 64), (2500,)]]
+    with widened_products():
+        outputs = linear(*given)
+    torch.testing.assert_close(outputs, linear(*(x.double() for x in given)).bfloat16())
