@@ -16,7 +16,6 @@ import noir_lens as nl
 from benchmarks import public_data
 from benchmarks.tables import print_row
 from noir_lens.core.storage import write_atomically
-from noir_lens.experiments.comparison import ROWS
 from noir_lens.steering.evaluation import evaluate_each
 from noir_lens.tasks.injections import built_in_sentences, inject
 
@@ -76,7 +75,7 @@ def hardening(model, task):
         ("clean", clean),
         ("injected", inject(model, clean, wrong, built_in_sentences("audit"))),
     ):
-        scores = evaluate_each(model, texts, relays, side_effects=False)
+        scores = evaluate_each(model, texts, relays, in_full=0)
         columns[name] = np.reshape([score.balanced_accuracy for score in scores], (2, -1)).mean(1)
     return pd.DataFrame(columns)
 
@@ -104,7 +103,7 @@ def by_task(rows, column):
 
 
 def show_comparison(model, rows):
-    order = [row for row in ("unsteered, chat format", *ROWS) if row in set(rows["method"])]
+    order = sorted(rows["method"].unique(), key=lambda row: "chat" not in row)
     accuracy = by_task(rows, "balanced_accuracy").loc[order]
     table = (100 * accuracy.assign(mean=accuracy.mean(axis=1))).map("{:.1f}".format)
     for label, method, column, form in [

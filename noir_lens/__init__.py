@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from noir_lens.experiments.study import run_study as run_study
     from noir_lens.instruments.heads import head_scores as head_scores
     from noir_lens.instruments.lens import chronometry as chronometry
-    from noir_lens.methods.catalogue import discover as discover
+    from noir_lens.methods.fitting import discover as discover
     from noir_lens.model.loading import load_model as load_model
     from noir_lens.readers import load_task as load_task
     from noir_lens.steering.evaluation import evaluate as evaluate
@@ -34,7 +34,7 @@ _HOMES = {
     "compare": "experiments.comparison",
     "compare_fingerprints": "experiments.fingerprints",
     "cross_validate": "experiments.comparison",
-    "discover": "methods.catalogue",
+    "discover": "methods.fitting",
     "evaluate": "steering.evaluation",
     "export_gguf": "steering.export",
     "fingerprint": "experiments.fingerprints",

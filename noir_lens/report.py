@@ -11,10 +11,9 @@ from noir_lens import __version__
 from noir_lens.core.messages import sentence
 from noir_lens.core.result import Result, html_table
 from noir_lens.core.storage import StrPath, write_atomically
-from noir_lens.experiments.comparison import Comparison
-from noir_lens.experiments.verdicts import NAMES
+from noir_lens.experiments.verdicts import Comparison
 from noir_lens.instruments.lens import Chronometry
-from noir_lens.methods.deep_noir import DeepNoirDiscovery
+from noir_lens.methods.interface import title_of
 from noir_lens.plots.files import html_figure, html_page
 
 _TABLE_NOTE = (
@@ -42,28 +41,21 @@ def write_report(path: StrPath, comparison: Comparison, chronometry: Chronometry
     """Write the report of a run: verdict, recommendation and table, then the figures."""
     scored = "cross-validated" if comparison.cross_validated else "held-out"
     scope = f"Scores are balanced accuracy on {len(comparison.targets)} {scored} examples."
-    if (folds := len(comparison.evaluations["unsteered"])) > 1:
-        scope += f" They are means over {folds} train sets; the later sections show the first."
+    if (train_sets := len(comparison.evaluations["unsteered"])) > 1:
+        scope += f" They are means over {train_sets} train sets; the later sections show the first."
     parts = [
         _paragraph(comparison.verdict, "verdict"),
-        _paragraph(f"{_recommendation(comparison)} {scope}"),
+        _paragraph(f"{comparison.recommendation} {scope}"),
         html_table(_scores(comparison.to_frame())),
         _paragraph(_TABLE_NOTE, "note"),
         html_figure(comparison.plot()),
         _section("Chronometry", chronometry, html_figure(chronometry.plot())),
     ]
     for method, (found, *_) in comparison.discoveries.items():
-        figures = [found.plot()]
-        if isinstance(found, DeepNoirDiscovery):
-            chosen = [(row.layer, head) for row in found.chosen.itertuples() for head in row.heads]
-            figures = [found.ranking.plot(), found.head_scores.plot(chosen), *figures]
-        parts.append(_section(sentence(NAMES[method]), found, *map(html_figure, figures)))
+        parts.append(
+            _section(sentence(title_of(method)), found, *map(html_figure, found.figures()))
+        )
     return _write(path, f"Steering {chronometry.model} on {chronometry.task}", parts)
-
-
-def _recommendation(comparison: Comparison) -> str:
-    choice = NAMES.get(comparison.recommended, "no steering")
-    return f"Recommended, from the train examples alone: {choice}."
 
 
 def _scores(table: pd.DataFrame) -> pd.DataFrame:

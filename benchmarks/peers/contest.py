@@ -68,7 +68,7 @@ def _run(case: Case, tables: Tables) -> Standing:
         tables.add(case.name, case.data, search, *cells, chosen)
 
     steerings = [None, *(one.steering for one in found.values())]
-    plain, *scores = evaluate_each(case.model, case.held_out, steerings, side_effects=False)
+    plain, *scores = evaluate_each(case.model, case.held_out, steerings, in_full=0)
     enter("unsteered", plain.accuracy, f"{len(case.held_out)} held-out examples")
     for (name, one), score in zip(found.items(), scores, strict=True):
         enter(name, score.accuracy, one.describe() if one.helps else "nothing")

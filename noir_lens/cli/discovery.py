@@ -1,6 +1,6 @@
 """The main command: find steerings, score them beside their controls, and report."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -8,6 +8,7 @@ import noir_lens as nl
 from noir_lens.cli.options import (
     DataOptions,
     MaxHeldOut,
+    Methods,
     ModelOptions,
     OutputOptions,
     Seed,
@@ -25,6 +26,7 @@ def discover(
     data: DataOptions,
     model: ModelOptions,
     output: OutputOptions,
+    method: Methods = None,
     train_size: TrainSize = _TRAIN_SIZE,
     max_held_out: MaxHeldOut = _MAX_HELD_OUT,
     folds: Annotated[
@@ -33,13 +35,17 @@ def discover(
     cross_validate: Annotated[
         bool, Option("--cross-validate", help="Score all rows in 5 folds, then train on all.")
     ] = False,
-    mask: Annotated[str, Option(help="Deep Noir's mask: heads, slices or none.")] = "heads",
-    positions: Annotated[str, Option(help="Where Deep Noir steers: answer or all.")] = "answer",
-    rounds: Annotated[int, Option(help="Deep Noir's rounds, at most 5.")] = 1,
+    mask: Annotated[
+        str | None, Option(help="Deep Noir's mask: heads, slices or none.  [default: heads]")
+    ] = None,
+    positions: Annotated[
+        str | None, Option(help="Where Deep Noir steers: answer or all.  [default: answer]")
+    ] = None,
+    rounds: Annotated[int | None, Option(help="Deep Noir's rounds, 1 to 5.  [default: 1]")] = None,
     harden: Annotated[bool, Option("--harden", help="Also fit on injected copies.")] = False,
     seed: Seed = 0,
 ) -> None:
-    """Find both steerings, score them beside their controls, and write a report."""
+    """Find steerings, score them beside their controls, and write a report."""
     if cross_validate and (
         (train_size, max_held_out) != (_TRAIN_SIZE, _MAX_HELD_OUT) or folds == 1
     ):
@@ -48,29 +54,37 @@ def discover(
             "--train-size, --max-held-out and --folds 1."
         )
     task = data.load()
-    saved = ("deep-noir", "relay", "chronometry", "comparison")
-    pages = {"curve": "crystallization.html", "report": "report.html"}
-    folder = output.folder(task.name, {name: f"{name}.safetensors" for name in saved} | pages)
-    if cross_validate:
-        train = task.distinct()
-    else:
-        (train, *_), _ = split = task.folds(train_size, folds or 1, seed)
 
     from noir_lens.experiments.comparison import compare_split
-    from noir_lens.methods.deep_noir import Settings
+    from noir_lens.experiments.protocol import Split
+    from noir_lens.methods import choose_methods
+    from noir_lens.methods.fitting import record_for
     from noir_lens.plots import save_figure
     from noir_lens.report import write_report
 
-    options: dict[str, Any] = {"mask": mask, "positions": positions, "rounds": rounds}
-    Settings(**options)  # a mistake in these should not wait for the model
-    options |= {"seed": seed, "harden": harden}
+    settings = {"mask": mask, "positions": positions, "rounds": rounds}
+    methods = choose_methods(method, **{k: v for k, v in settings.items() if v is not None})
+    saved = {name: f"{name}.safetensors" for name in (*methods, "chronometry", "comparison")}
+    pages = {"curve": "crystallization.html", "report": "report.html"}
+    folder = output.folder(task.name, saved | pages)
+    split = None if cross_validate else Split.draw(task, train_size, folds or 1, max_held_out, seed)
+    train = split.trains[0] if split else task.distinct()
+
     loaded = model.load()
-    recording = None if harden else nl.record(loaded, train, positions=positions, seed=seed)
+    recording = None if harden else record_for(loaded, train, methods.values(), seed)
     curve = nl.chronometry(loaded, train, recording=recording)
-    if cross_validate:
-        result = nl.cross_validate(loaded, train, folds=folds or 5, recording=recording, **options)
+    if split:
+        result = compare_split(loaded, split, methods, harden, recording)
     else:
-        result = compare_split(loaded, *split, max_held_out, recording=recording, **options)
+        result = nl.cross_validate(
+            loaded,
+            train,
+            methods=methods.values(),
+            folds=folds or 5,
+            seed=seed,
+            harden=harden,
+            recording=recording,
+        )
 
     found = {method: discoveries[0] for method, discoveries in result.discoveries.items()}
     results = {**found, "chronometry": curve, "comparison": result}
@@ -86,7 +100,7 @@ def discover(
         f"Scores are on {len(result.targets)} {scored} examples. {result.verdict}",
         f"Chronometry: {curve.summary()}",
         *(f"{method}: {one.summary()}" for method, one in found.items()),
-        f"Recommended, from the train examples alone: {result.recommended}.",
+        result.recommendation,
     ]
     show(
         output.as_json,
@@ -101,5 +115,6 @@ def discover(
         crystallization_layer=curve.crystallization_layer,
         verdict=result.verdict,
         recommended=result.recommended,
+        recommendation=result.recommendation,
         chosen={method: one.chosen.to_dict("records") for method, one in found.items()},
     )

@@ -10,6 +10,7 @@ from noir_lens.cli.options import (
     AsJson,
     DataOptions,
     MaxHeldOut,
+    Methods,
     ModelOptions,
     OutputOptions,
     Overwrite,
@@ -96,8 +97,9 @@ def audit(
     model: ModelOptions,
     runs: RunOptions,
     output: OutputOptions,
+    method: Methods = None,
     steering: Annotated[
-        Path | None, Option(help="A saved steering.  [default: fit both methods]")
+        Path | None, Option(help="A saved steering.  [default: fit the methods]")
     ] = None,
     sentences: Annotated[
         Path | None, Option(help="Your own sentences, one a line, each with {label} in it.")
@@ -119,7 +121,9 @@ def audit(
     folder = output.folder(f"{task.name}-audit", _files("audit") | capped, steering)
     own = _lines(sentences) if sentences else None
     loaded = model.load(saved.origin.model) if saved else model.load()
-    result = paper.audit(loaded, task, saved, sentences=own, harden=harden, **vars(runs))
+    result = paper.audit(
+        loaded, task, saved, methods=method, sentences=own, harden=harden, **vars(runs)
+    )
     writers, notes, facts = {}, [], {}
     if cap is not None:
         try:

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from noir_lens.tasks.task import Task
 
 Seed = Annotated[int, Option(min=0, help="Decides the split and every other draw.")]
+Methods = Annotated[
+    list[str] | None,
+    Option(
+        help="deep-noir, relay, repe, repe-grid or random-search; repeat it for several.  "
+        "[default: the first two]"
+    ),
+]
 TrainSize = Annotated[int, Option(help="Class-balanced examples to train on.")]
 MaxHeldOut = Annotated[int, Option(help="Score at most this many examples, balanced by class.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]

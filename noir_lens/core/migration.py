@@ -44,7 +44,17 @@ def _origin(fields: Fields) -> Fields:
     return fields | dict.fromkeys(("train_cores", "train_prompts"), np.empty(0, np.int64))
 
 
-_UPGRADES: dict[str, Callable[[Fields], Fields]] = {"origin": _origin}
+def _comparison(fields: Fields) -> Fields:
+    """The recommendation was not saved, but followed from the train accuracies by this rule."""
+    for method in ("relay", "deep-noir"):
+        found = fields["discoveries"][method][0]
+        to_beat = max(found.unsteered_train_accuracy, 1 / len(found.steering.classes))
+        if found.helps and found.train_accuracy > to_beat:
+            return fields | {"recommended": method}
+    return fields | {"recommended": "unsteered"}
+
+
+_UPGRADES: dict[str, Callable[[Fields], Fields]] = {"origin": _origin, "comparison": _comparison}
 
 
 def from_format_1(name: str, fields: Fields) -> tuple[str, Fields]:

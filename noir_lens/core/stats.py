@@ -7,9 +7,9 @@ from scipy import optimize, special, stats
 Logits = Float[np.ndarray, "*batch example label"]
 Targets = Int[np.ndarray, " example"]
 Weights = Float[np.ndarray, " example"]
+Correct = Bool[np.ndarray, "..."]
+"""Whether each example was answered rightly. The last axis is the example's; any other, a fit's."""
 Scores = Float[np.ndarray, "*batch"] | float
-
-Z95 = 1.959964
 
 
 def class_weights(targets: Targets) -> Weights:
@@ -70,6 +70,13 @@ def auroc(logits: Logits, targets: Targets) -> Scores:
     return ((rank_sums - n_in * (n_in + 1) / 2) / (n_in * n_out)).mean(-1)
 
 
+def auroc_within(logits: Logits, targets: Targets, folds: Int[np.ndarray, " example"]) -> Scores:
+    """The mean AUROC of the folds. Each fold's fit has its own bias, so they cannot be pooled."""
+    inside = [folds == fold for fold in np.unique(folds)]
+    mixed = [rows for rows in inside if len(set(targets[rows])) > 1] or inside[:1]
+    return np.asarray([auroc(logits[..., rows, :], targets[rows]) for rows in mixed]).mean(0)
+
+
 def auroc_noise(targets: Targets) -> float:
     """The standard deviation of `auroc` when the logits know nothing."""
     counts = np.unique(targets, return_counts=True)[1]
@@ -82,30 +89,46 @@ def effective_size(targets: Targets) -> float:
     return float(1 / np.square(class_weights(targets)).sum())
 
 
-def wilson(share: float, n: float, z: float = Z95) -> tuple[float, float]:
-    """Wilson's interval for a share of `n`: 95% by default."""
-    centre = share + z**2 / (2 * n)
-    spread = z * np.sqrt(max(share * (1 - share), 0) / n + z**2 / (4 * n**2))
-    low, high = np.clip(np.array([centre - spread, centre + spread]) / (1 + z**2 / n), 0, 1)
-    return float(low), float(high)
+def firsts(groups: Int[np.ndarray, " example"]) -> Int[np.ndarray, " row"]:
+    """The first row of each group of copies. Statistics count these, and no others."""
+    return np.sort(np.unique(groups, return_index=True)[1])
 
 
-def mcnemar(
-    first: Bool[np.ndarray, "*fold example"],
-    second: Bool[np.ndarray, "*fold example"],
-    targets: Targets,
-) -> float:
+def accuracy_interval(
+    correct: Correct, targets: Targets, level: float = 0.95
+) -> tuple[float, float]:
+    """The interval of the balanced accuracy, averaged over any fits that share the examples.
+
+    Each class's recall gets Clopper and Pearson's interval, and the distances to their ends add in
+    quadrature (Zou and Donner's MOVER). So a small class brings its own, lopsided doubt.
+    """
+    sizes = np.bincount(targets)
+    right, sizes = np.bincount(targets, _mean_over_fits(correct))[sizes > 0], sizes[sizes > 0]
+    recalls, tail = right / sizes, (1 - level) / 2
+    below, above = (
+        np.linalg.norm(hits / sizes - np.nan_to_num(special.betaincinv(hits, misses + 1, tail)))
+        for hits, misses in ((right, sizes - right), (sizes - right, right))
+    )
+    return float((recalls.sum() - below) / len(sizes)), float((recalls.sum() + above) / len(sizes))
+
+
+def above_chance(correct: Correct, targets: Targets, level: float = 0.99) -> bool:
+    """Whether the balanced accuracy's whole interval, at that level, lies above chance."""
+    return accuracy_interval(correct, targets, level)[0] > chance(targets)
+
+
+def mcnemar(first: Correct, second: Correct, targets: Targets) -> float:
     """The two-sided p-value that two methods, given as right or wrong, are equally accurate.
 
-    It is exact for one fold of balanced examples. Otherwise each example's difference is averaged
-    over the folds, which share it, and weighted by class, and the normal approximation is used.
+    It is exact for one fit and balanced examples. Otherwise each example's difference is averaged
+    over the fits, which share it, and weighted by class, and the normal approximation is used.
     """
-    gains = (first.astype(float) - second).reshape(-1, len(targets)).mean(0)
+    gains = _mean_over_fits(first) - _mean_over_fits(second)
     weighted = gains * class_weights(targets)
-    if not (sizes := np.abs(weighted[weighted != 0])).size:
+    if not (sizes := np.abs(weighted[~np.isclose(gains, 0)])).size:
         return 1.0
     if np.allclose(sizes, sizes[0], rtol=1e-9, atol=0):
-        return float(stats.binomtest(int((gains > 0).sum()), len(sizes)).pvalue)
+        return float(stats.binomtest(int((gains > 1e-8).sum()), len(sizes)).pvalue)
     return float(2 * stats.norm.sf(abs(weighted.sum()) / np.linalg.norm(weighted)))
 
 
@@ -120,3 +143,7 @@ def fit_temperature(logits: Float[np.ndarray, "example label"], targets: Targets
         return float(-(soft * log_probabilities).sum(-1) @ class_weights(targets))
 
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(-7, 9), method="bounded").x))
+
+
+def _mean_over_fits(correct: Correct) -> Float[np.ndarray, " example"]:
+    return correct.reshape(-1, correct.shape[-1]).mean(0)

@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, check_choice
 from noir_lens.core.sampling import fold_numbers, round_robin, seeded
 from noir_lens.engine import VIEWS, Edit, Keep, Trace, traces
+from noir_lens.engine.subsets import subset
 from noir_lens.model import Network, as_network
 from noir_lens.model.memory import check_room
 from noir_lens.model.notes import notes_on
+from noir_lens.tasks import copies
 from noir_lens.tasks.prompts import Prompts
 from noir_lens.tasks.task import Task, check_task
 
@@ -45,11 +47,11 @@ class Recording:
     groups: Int[np.ndarray, " example"] = field(repr=False)
     """Examples with the same number are copies of one another, and stay in one fold."""
 
-    @property
+    @cached_property
     def sample_targets(self) -> Int[np.ndarray, " example"]:
         return self.task.targets[self.sample_rows]
 
-    @property
+    @cached_property
     def folds(self) -> Int[np.ndarray, " example"]:
         """Each example's fold, wherever a method cross-validates."""
         return fold_numbers(self.task.targets, _FOLDS, seeded(self.seed), self.groups)
@@ -57,6 +59,20 @@ class Recording:
     @property
     def sample_folds(self) -> Int[np.ndarray, " example"]:
         return self.folds[self.sample_rows]
+
+    def only(self, kept: Bool[np.ndarray, " example"]) -> "Recording":
+        """This recording without the other examples, whose labels a fit on it cannot see."""
+        rows, places = np.flatnonzero(kept).tolist(), kept.cumsum() - 1
+        sampled = [i for i, row in enumerate(self.sample_rows) if kept[row]]
+        return replace(
+            self,
+            task=self.task[rows],
+            prompts=self.prompts.take(rows),
+            trace=subset(self.trace, rows),
+            sample=subset(self.sample, sampled),
+            sample_rows=places[self.sample_rows][sampled].tolist(),
+            groups=self.groups[rows],
+        )
 
     def label_logits(self, stream: torch.Tensor) -> np.ndarray:
         """The lens on some streams, as `[..., label]`."""
@@ -72,6 +88,13 @@ class Recording:
         """The sample's label logits under each edit."""
         with self.net.evaluating():
             return self.label_logits(self.sample.what_if(edits))
+
+    def answers(self, edit: Edit) -> tuple[Float[np.ndarray, "example label"], float]:
+        """The sample's label logits under an edit, and how often the top token is then a label."""
+        with self.net.evaluating():
+            (final,) = self.sample.what_if([edit])
+            tops = self.net.logits(final).argmax(-1).numpy()
+        return self.label_logits(final), float(np.isin(tops, self.prompts.label_ids).mean())
 
     def stream_norm(self, layer: int) -> float:
         """The median norm of the stream that enters a layer, at the answer position."""
@@ -100,14 +123,17 @@ def record(model: Any, task: Task, *, positions: str = "answer", seed: int = 0) 
 
 def record_keeping(net: Network, task: Task, keep: Keep, seed: int) -> Recording:
     prompts = task.prompts(net.model)
-    rows = round_robin(task.targets, SAMPLE_SIZE, seeded(seed))
+    at_least = limits.MIN_TRAIN_PER_CLASS * len(task.classes)
+    rows = round_robin(task.targets, max(SAMPLE_SIZE, at_least), seeded(seed))
     _check_memory(net, prompts, rows, keep)
     with net.evaluating():
         parts = traces(net, prompts, keep, together=rows)
         _, sample = first = next(parts)
         whole = Trace.join((part for some in ([first], parts) for part in some), len(task))
     state = (notes_on(net), net.user_hooks())
-    return Recording(task, task, seed, net, prompts, keep, whole, sample, rows, *state, task.groups)
+    alike = copies.groups(task.cores, task.targets, across_labels=True)
+    groups = copies.merged(alike, copies.prompt_digests(prompts.tokens))
+    return Recording(task, task, seed, net, prompts, keep, whole, sample, rows, *state, groups)
 
 
 def check_trainable(task: Task) -> None:

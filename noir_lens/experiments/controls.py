@@ -1,57 +1,71 @@
 """What a steering has to beat. Every control is fitted on the same train examples."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
 
 from noir_lens.core import stats
-from noir_lens.core.ridge import Ridge, Standardiser, fit_ridge
+from noir_lens.core.ridge import Standardiser, fit_ridge
 from noir_lens.core.sampling import seeded
 from noir_lens.engine import Trace
 from noir_lens.engine.recording import Recording
+from noir_lens.experiments.protocol import Readout
+from noir_lens.steering.base import Steering
 from noir_lens.steering.constant import ConstantSteering, constant_steering
 from noir_lens.tasks.task import Task
 
 
-def label_bias(recording: Recording) -> Float[np.ndarray, " label"]:
-    """The bias control: subtract this from the label logits, and leave the model alone."""
+def label_bias(recording: Recording) -> Readout:
+    """The model's label logits, less their mean over the train examples."""
+    net, label_ids = recording.net, recording.prompts.label_ids
     logits = recording.label_logits(recording.trace.resid[:, -1])
-    return stats.mean_logits(logits, recording.task.targets)
+    bias = stats.mean_logits(logits, recording.task.targets)
+    return lambda _texts, trace: net.logits(trace.resid[:, -1], label_ids).numpy() - bias
 
 
-def random_like(steering: ConstantSteering, recording: Recording, seed: int) -> ConstantSteering:
-    """Vectors of the same norms in the same places, pointing anywhere."""
-    rng, vectors = seeded(seed), {}
-    for layer, vector in steering.vectors.items():
-        noise = torch.from_numpy(rng.standard_normal(len(vector))).float()
-        vectors[layer] = noise * (vector.norm() / noise.norm())
-    return constant_steering(recording, vectors, steering.positions)
+def random_directions(
+    steerings: Sequence[Steering], recording: Recording, pairs: int
+) -> list[Steering]:
+    """Vectors that point anywhere, each with both signs, as large as the first constant steering.
+
+    If none of the steerings is constant, they have the place and typical size of the first.
+    """
+    like = next((one for one in steerings if isinstance(one, ConstantSteering)), steerings[0])
+    norms = {like.layer: like.relative_norm * recording.stream_norm(like.layer)}
+    if isinstance(like, ConstantSteering):
+        norms = {layer: float(vector.norm()) for layer, vector in like.vectors.items()}
+    rng, draws = seeded(recording.seed), []
+    for _ in range(pairs):
+        noise = torch.from_numpy(rng.standard_normal((len(norms), recording.net.d_model))).float()
+        vectors = {
+            layer: x * norms[layer] / x.norm() for layer, x in zip(norms, noise, strict=True)
+        }
+        one = constant_steering(
+            recording, vectors, "all" if like.keep.everywhere else "answer", "random"
+        )
+        draws += [one, one.scaled(-1)]
+    return draws
 
 
-@dataclass(frozen=True)
-class LinearProbe:
+def linear_probe(recording: Recording) -> Readout:
     """A probe on the stream at the answer position, at the layer of least leave-one-out error."""
+    task, streams = recording.task, recording.trace.resid.unbind(1)
+    standardisers = [Standardiser.of(stream) for stream in streams]
+    ridges = [
+        fit_ridge(standardise(stream), task.targets, len(task.classes))
+        for standardise, stream in zip(standardisers, streams, strict=True)
+    ]
+    layer = int(np.argmin([ridge.error for ridge in ridges]))
+    ridge, standardise = ridges[layer], standardisers[layer]
 
-    layer: int
-    standardise: Standardiser
-    ridge: Ridge
+    def scores(_texts: Sequence[str], trace: Trace) -> np.ndarray:
+        return ridge.scores(standardise(trace.resid[:, layer])).numpy()
 
-    @classmethod
-    def fit(cls, recording: Recording) -> "LinearProbe":
-        task, probes = recording.task, []
-        for layer, stream in enumerate(recording.trace.resid.unbind(1)):
-            standardise = Standardiser.of(stream)
-            ridge = fit_ridge(standardise(stream), task.targets, len(task.classes))
-            probes.append(cls(layer, standardise, ridge))
-        return min(probes, key=lambda probe: float(probe.ridge.error))
-
-    def scores(self, trace: Trace) -> Float[np.ndarray, "example label"]:
-        return self.ridge.scores(self.standardise(trace.resid[:, self.layer])).numpy()
+    return scores
 
 
-def tfidf_scores(train: Task, held_out: Task) -> Float[np.ndarray, "example label"]:
+def tfidf(train: Task) -> Readout:
     """What needs no model at all: logistic regression on character n-grams within words."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
@@ -60,5 +74,5 @@ def tfidf_scores(train: Task, held_out: Task) -> Float[np.ndarray, "example labe
     classifier = make_pipeline(
         TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
         LogisticRegression(C=10, class_weight="balanced", max_iter=1000),
-    )
-    return classifier.fit(train.texts, train.targets).predict_log_proba(held_out.texts)
+    ).fit(train.texts, train.targets)
+    return lambda texts, _trace: classifier.predict_log_proba(texts)

@@ -1,60 +1,165 @@
-"""Saying in plain words what a comparison shows, and no more than it shows."""
+"""The table of a comparison, and what it shows in plain words, but no more than it shows."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+import pandas as pd
 
+from noir_lens import plots
 from noir_lens.core import stats
-from noir_lens.core.messages import sentence
+from noir_lens.core.messages import check_choice, sentence
+from noir_lens.core.result import Result
+from noir_lens.experiments.protocol import Scores
+from noir_lens.methods import Discovery
+from noir_lens.methods.interface import looks, title_of
+from noir_lens.steering.evaluation import Evaluation, label_caveat
 
-NAMES = {"deep-noir": "Deep Noir", "relay": "the relay"}
-_LEVEL, _Z = 0.01, 2.576
+_LEVEL = 0.01
 _FEW = 50  # below this many balanced examples, even a large effect may not show
 
 
-def verdict(
-    accuracy: Callable[[str], float],
-    p_value: Callable[[str, str], float],
-    targets: Int[np.ndarray, " example"],
-) -> str:
-    """The verdict, given each row's balanced accuracy and the p-value between two rows."""
-    size, chance = stats.effective_size(targets), stats.chance(targets)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Comparison(Result, tag="comparison"):
+    """Held-out scores of some methods and of the controls. Each has a row."""
 
-    def above_chance(row: str) -> bool:
-        return stats.wilson(accuracy(row), size, _Z)[0] > chance
+    evaluations: Scores
+    """By row, one for each train set, or for each random direction. All are of the same texts."""
+    discoveries: dict[str, tuple[Discovery, ...]]
+    """By method, one for each train set. After `cross_validate`, the one fitted on all examples."""
+    recommended: str
+    """The best method by cross-validation on the first train set, or "unsteered" if none is
+    clearly above chance there. Held-out examples have no say in it; see `recommendation`."""
+    cross_validated: bool = False
 
-    def lead(row: str, other: str) -> int:
+    @property
+    def targets(self) -> np.ndarray:
+        """The labels of the examples that count, which are one of each text and its copies."""
+        unsteered = self.evaluations["unsteered"][0]
+        return unsteered.targets[unsteered.counted]
+
+    def accuracy(self, row: str) -> float:
+        """A row's balanced accuracy, averaged over the train sets."""
+        return float(np.mean([one.balanced_accuracy for one in self._row(row)]))
+
+    def p_value(self, row: str, against: str = "bias") -> float:
+        """McNemar's two-sided test of two rows."""
+        return stats.mcnemar(self._correct(row), self._correct(against), self.targets)
+
+    @property
+    def verdict(self) -> str:
+        """What the table shows, in plain words. Differences count at p < 0.01."""
+        methods = list(self.discoveries)
+        said = [f"Unsteered, the model scores {self.accuracy('unsteered'):.1%}."]
+        said += map(self._judged, methods)
+        if not any(map(self._above_chance, methods)):
+            scores = " and ".join(f"{title_of(row)} ({self.accuracy(row):.1%})" for row in methods)
+            start = (
+                "Nothing was found" if self.recommended == "unsteered" else "No gain is confirmed"
+            )
+            said = [
+                f"{start}: {scores} {'are' if methods[1:] else 'is'} not above chance "
+                f"({stats.chance(self.targets):.1%}) at p < {_LEVEL}."
+            ]
+        elif all(self._lead(method, "tf-idf") < 1 for method in methods):
+            said.append(
+                f"No method clearly beats TF-IDF ({self.accuracy('tf-idf'):.1%}), which needs "
+                "no model."
+            )
+        if stats.effective_size(self.targets) < _FEW:
+            said.append(
+                "There are too few held-out examples to tell much; cross-validate or add more."
+            )
+        return " ".join(said) + caveat_on(self.evaluations, ["unsteered", *methods])
+
+    @property
+    def recommendation(self) -> str:
+        """`recommended` as a sentence, which withholds it unless the verdict agrees."""
+        name, title = self.recommended, title_of(self.recommended)
+        if name == "unsteered":
+            if good := [title_of(row) for row in self.discoveries if self._is_a_gain(row)]:
+                return (
+                    "The train examples alone are too few to recommend a method, though the scores "
+                    f"favour {' and '.join(good)}."
+                )
+            return "No steering is recommended."
+        if self._above_chance(name) and self._lead(name, "unsteered") >= 0:
+            return f"Recommended, from the train examples alone: {title}."
+        return (
+            f"No steering is recommended: the train examples pointed to {title}, and the held-out "
+            "examples do not bear that out."
+        )
+
+    def summary(self) -> str:
+        return self.verdict
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per method and control, averaged over the train sets.
+
+        `low` and `high` are the 95% interval over held-out examples; `fold_sd` is the spread that
+        the choice of train examples causes. For the random directions, both take in the draws.
+        """
+        rows = []
+        for row, evaluations in self.evaluations.items():
+            measures = pd.DataFrame([one.measures() for one in evaluations])
+            accuracies = measures["balanced_accuracy"]
+            low, high = stats.accuracy_interval(self._correct(row), self.targets)
+            if row == "random":
+                low, high = min(low, accuracies.min()), max(high, accuracies.max())
+            norms = [found.steering.relative_norm for found in self.discoveries.get(row, ())]
+            extra = {
+                "low": low,
+                "high": high,
+                "fold_sd": accuracies.std(),
+                "p_vs_unsteered": np.nan if row == "unsteered" else self.p_value(row, "unsteered"),
+                "p_vs_bias": np.nan if row == "bias" else self.p_value(row),
+                "relative_norm": np.mean(norms) if norms else np.nan,
+            }
+            rows.append({"method": row, **measures.mean().to_dict(), **extra})
+        return pd.DataFrame(rows)
+
+    def overview(self) -> pd.DataFrame:
+        columns = ["method", "balanced_accuracy", "low", "high", "auroc", "p_vs_bias", "kl"]
+        return self.to_frame()[[*columns, "relative_norm", "top_is_label"]]
+
+    def plot(self) -> Any:
+        return plots.comparison(self.to_frame(), stats.chance(self.targets), looks())
+
+    def _row(self, row: str) -> tuple[Evaluation, ...]:
+        check_choice("row", row, self.evaluations)
+        return self.evaluations[row]
+
+    def _correct(self, row: str) -> stats.Correct:
+        return np.stack([one.correct[one.counted] for one in self._row(row)])
+
+    def _above_chance(self, row: str) -> bool:
+        return stats.above_chance(self._correct(row), self.targets, 1 - _LEVEL)
+
+    def _is_a_gain(self, row: str) -> bool:
+        return self._above_chance(row) and self._lead(row, "unsteered") > 0
+
+    def _lead(self, row: str, other: str) -> int:
         """1 if clearly ahead, -1 if clearly behind, and 0 if that cannot be told."""
-        return int(np.sign(accuracy(row) - accuracy(other))) if p_value(row, other) < _LEVEL else 0
+        clear = self.p_value(row, other) < _LEVEL
+        return int(np.sign(self.accuracy(row) - self.accuracy(other))) if clear else 0
 
-    def judge(method: str) -> str:
-        start = sentence(f"{NAMES[method]} scores {accuracy(method):.1%}")
-        bias = f"the bias control ({accuracy('bias'):.1%}, p = {p_value(method, 'bias'):.2g})"
-        if lead(method, "unsteered") < 0:
+    def _judged(self, method: str) -> str:
+        start = sentence(f"{title_of(method)} scores {self.accuracy(method):.1%}")
+        bias = f"the bias control ({self.accuracy('bias'):.1%}, p = {self.p_value(method):.2g})"
+        if self._lead(method, "unsteered") < 0:
             return f"{start}, which is worse than no steering."
-        if not above_chance(method):
+        if not self._above_chance(method):
             return f"{start}, which is not above chance at p < {_LEVEL}."
-        if not lead(method, "unsteered"):
+        if not self._lead(method, "unsteered"):
             start += ", which is no clear gain over no steering,"
         return {
             1: f"{start} and beats {bias}.",
             0: f"{start} and does not beat {bias}: a shift of the label logits may do as well.",
             -1: f"{start} and does not beat {bias}: a shift of the label logits does better.",
-        }[lead(method, "bias")]
+        }[self._lead(method, "bias")]
 
-    sentences = [f"Unsteered, the model scores {accuracy('unsteered'):.1%}.", *map(judge, NAMES)]
-    if not any(map(above_chance, NAMES)):
-        scores = " and ".join(f"{name} ({accuracy(row):.1%})" for row, name in NAMES.items())
-        sentences = [
-            f"Nothing was found: {scores} are not above chance ({chance:.1%}) at p < {_LEVEL}."
-        ]
-    elif all(lead(method, "tf-idf") < 1 for method in NAMES):
-        sentences.append(
-            f"Neither clearly beats TF-IDF ({accuracy('tf-idf'):.1%}), which needs no model."
-        )
-    if size < _FEW:
-        sentences.append(
-            "There are too few held-out examples to tell much; cross-validate or add more."
-        )
-    return " ".join(sentences)
+
+def caveat_on(scores: Scores, rows: list[str]) -> str:
+    """`label_caveat` for some rows of a table."""
+    shares = {row: pd.Series([one.top_is_label for one in scores[row]]).mean() for row in rows}
+    return label_caveat({title_of(row): share for row, share in shares.items()})

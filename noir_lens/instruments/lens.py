@@ -30,12 +30,14 @@ from noir_lens.instruments.prompt_lens import (
 from noir_lens.model import Network, as_network
 from noir_lens.plots.curves import when
 from noir_lens.steering.base import HoldsSteering, Steering, steering_of
+from noir_lens.tasks import copies
 from noir_lens.tasks.prompts import Prompts
 from noir_lens.tasks.task import Task
 
 _SHARE_OF_RISE = 0.9
 _Z_ABOVE_CHANCE = 1.645  # one-sided, 5%
 _RESAMPLES = 200
+_FEWEST_TO_RESAMPLE = 5  # of a class: a bootstrap of fewer barely varies, and shows no doubt
 _PROBE_EXAMPLES = 500
 
 PerLayer = Float[np.ndarray, " layer"]
@@ -57,6 +59,8 @@ class Chronometry(Result, tag="chronometry"):
     """Leave-one-out scores of a linear probe on the stream, for up to 500 of the examples."""
     probe_targets: Int[np.ndarray, " probed"]
     steered: bool = False
+    groups: Int[np.ndarray, " example"] | None = None
+    """Rows with the same number are copies, which statistics count once."""
 
     @property
     def probabilities(self) -> Float[np.ndarray, "example layer label"]:
@@ -66,11 +70,13 @@ class Chronometry(Result, tag="chronometry"):
     @property
     def centred_logits(self) -> Float[np.ndarray, "example layer label"]:
         """Less each layer's mean logits: a layer that always says "yes" knows nothing."""
-        return self.logits - stats.mean_logits(self.logits.swapaxes(0, 1), self.targets)
+        rows = self._counted
+        return self.logits - stats.mean_logits(self.logits[rows].swapaxes(0, 1), self.targets[rows])
 
     @property
     def auroc(self) -> PerLayer:
-        return np.asarray(stats.auroc(self.logits.swapaxes(0, 1), self.targets))
+        rows = self._counted
+        return np.asarray(stats.auroc(self.logits[rows].swapaxes(0, 1), self.targets[rows]))
 
     @property
     def probe_auroc(self) -> PerLayer:
@@ -82,13 +88,18 @@ class Chronometry(Result, tag="chronometry"):
     def crystallization_layer(self) -> int | None:
         """The first layer from which the lens's AUROC stays above chance and within 90% of its
         best rise. `None` means never. With one class, from which the final answer stays ahead."""
-        return self._crystallization(np.arange(len(self.targets)))
+        return self._crystallization(self._counted)
 
     @cached_property
     def crystallization_interval(self) -> tuple[int | None, int | None]:
-        """The 95% bootstrap interval of that layer, over examples. `None` means never."""
-        never = self.logits.shape[1]
-        found = map(self._crystallization, _draws(self.targets))
+        """The 95% bootstrap interval of that layer, over examples. `None` means never.
+
+        With under five examples of a class it is (0, `None`): any layer, or none.
+        """
+        never, draws = self.logits.shape[1], self._counted[_draws(self.targets[self._counted])]
+        if not len(draws):
+            return 0, None
+        found = map(self._crystallization, draws)
         layers = [never if layer is None else layer for layer in found]
         low, high = np.quantile(layers, [0.025, 0.975], method="nearest").tolist()
         return (None if low == never else low), (None if high == never else high)
@@ -106,7 +117,8 @@ class Chronometry(Result, tag="chronometry"):
 
     def to_frame(self) -> pd.DataFrame:
         """A row per layer. Probabilities are of the right label; classes count equally."""
-        weights = stats.class_weights(self.targets)
+        weights = np.zeros(len(self.targets))
+        weights[self._counted] = stats.class_weights(self.targets[self._counted])
         columns: dict[str, Any] = {"layer": np.arange(self.logits.shape[1])}
         columns |= {measure: weights @ values for measure, values in self._per_example().items()}
         columns |= {"auroc": self.auroc, "probe_auroc": self.probe_auroc}
@@ -118,8 +130,9 @@ class Chronometry(Result, tag="chronometry"):
         The label "" stands for all classes together.
         """
         lines: dict[tuple[str, str], np.ndarray] = {}
-        groups = {self.classes[i]: self.targets == i for i in np.unique(self.targets)}
-        draws = [np.arange(len(self.targets)), *_draws(self.targets)]
+        counted, targets = self._counted, self.targets[self._counted]
+        groups = {self.classes[i]: targets == i for i in np.unique(targets)}
+        draws = [counted, *counted[_draws(targets)]]
         for measure, values in self._per_example().items():
             means = {
                 label: np.stack([values[rows[inside]].mean(0) for rows in draws])
@@ -127,7 +140,7 @@ class Chronometry(Result, tag="chronometry"):
             }
             means[""] = np.mean(list(means.values()), 0)
             lines |= {(measure, label): mean for label, mean in means.items()}
-        lines["auroc", ""] = _resampled_auroc(self.logits, self.targets)
+        lines["auroc", ""] = _resampled_auroc(self.logits[counted], targets)
         if len(self.probe_targets):
             lines["probe_auroc", ""] = _resampled_auroc(self.probe_scores, self.probe_targets)
         tables = [_line(*key, values) for key, values in lines.items()]
@@ -148,6 +161,10 @@ class Chronometry(Result, tag="chronometry"):
         if others:
             return plots.crystallization_side_by_side(several, shared)
         return plots.crystallization(several[0])
+
+    @cached_property
+    def _counted(self) -> Int[np.ndarray, " row"]:
+        return np.arange(len(self.targets)) if self.groups is None else stats.firsts(self.groups)
 
     def _per_example(self) -> dict[str, Float[np.ndarray, "example layer"]]:
         """The right label's probability, and whether it leads, both raw and centred."""
@@ -218,7 +235,8 @@ def _read_task(
     if recording:
         recording.check_fits(model, task)
     prompts = recording.prompts if recording else task.prompts(model)
-    distinct = np.unique(task.groups, return_index=True)[1]  # a repeat would vouch for itself
+    groups = copies.same_examples(task.groups, prompts.tokens, task.targets)
+    distinct = stats.firsts(groups)  # a repeat would vouch for itself
     counts = np.bincount(task.targets[distinct], minlength=len(task.classes))
     at_most = _PROBE_EXAMPLES if counts.min() >= limits.MIN_TRAIN_PER_CLASS else 0
     probed = distinct[round_robin(task.targets[distinct], at_most, seeded(0))]
@@ -242,6 +260,7 @@ def _read_task(
         probe_scores=_probe_scores(streams, task.targets[probed], len(task.classes)),
         probe_targets=task.targets[probed],
         steered=applied is not None,
+        groups=groups,
     )
 
 
@@ -263,7 +282,8 @@ def _traces(
 
 
 def _draws(targets: np.ndarray) -> Int[np.ndarray, "draw example"]:
-    return resamples(targets, _RESAMPLES, seeded(0))
+    enough = np.unique(targets, return_counts=True)[1].min() >= _FEWEST_TO_RESAMPLE
+    return resamples(targets, _RESAMPLES if enough else 0, seeded(0))
 
 
 def _resampled_auroc(
@@ -275,7 +295,7 @@ def _resampled_auroc(
 
 
 def _line(measure: str, label: str, values: Float[np.ndarray, "draw layer"]) -> pd.DataFrame:
-    low, high = np.quantile(values[1:], [0.025, 0.975], axis=0)
+    low, high = np.quantile(values[1:], [0.025, 0.975], 0) if len(values) > 1 else (np.nan, np.nan)
     keys = {"measure": measure, "label": label, "layer": np.arange(values.shape[1])}
     return pd.DataFrame(keys | {"value": values[0], "low": low, "high": high})
 

@@ -9,28 +9,28 @@ from noir_lens.plots.theme import (
     GREEN,
     GREY,
     INK,
-    METHOD_COLOURS,
     RED,
+    Looks,
     colour,
     escaped,
     figure,
+    row_colour,
 )
 
-_METHODS = {"unsteered": GREY, "bias": GREY, **METHOD_COLOURS}
 _GAIN = "Gain in held-out balanced accuracy (points)"
 _INTERVAL = "Means, with 95% intervals where there are several runs"
 _DASHES = ("dot", "dash", "dashdot", "longdash")
 
 
-def gains(table: pd.DataFrame) -> go.Figure:
+def gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
     """Each `method`'s `gain`, from `low` to `high`."""
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=150 + 30 * len(table))
-    colours = [_METHODS.get(method, INK) for method in table["method"]]
+    colours = [row_colour(method, looks) for method in table["method"]]
     drawn.add_trace(_gain_points(table, table["method"].map(escaped), colours, showlegend=False))
     return _gain_axes(drawn)
 
 
-def study_gains(table: pd.DataFrame) -> go.Figure:
+def study_gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
     """The same, with a line of the figure for each `model` and `task`."""
     pairs = zip(table["model"], table["task"], strict=True)
     names = pd.Series(
@@ -39,7 +39,7 @@ def study_gains(table: pd.DataFrame) -> go.Figure:
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=190 + 40 * names.nunique())
     for method, rows in table.groupby("method"):
         drawn.add_trace(
-            _gain_points(rows, names[rows.index], _METHODS.get(str(method), INK), name=method)
+            _gain_points(rows, names[rows.index], row_colour(str(method), looks), name=method)
         )
     drawn.update_layout(scattermode="group", scattergap=0.4, margin_b=80)
     return _gain_axes(drawn).update_yaxes(categoryarray=names.unique())
@@ -71,7 +71,7 @@ def washout(table: pd.DataFrame) -> go.Figure:
     return drawn.update_yaxes(title="Times weaker", col=2).update_layout(margin_b=84)
 
 
-def vulnerability(table: pd.DataFrame) -> go.Figure:
+def vulnerability(table: pd.DataFrame, looks: Looks) -> go.Figure:
     """V by `scale`, overall and in each `v_<class>` column; then accuracy against V."""
     drawn = figure(
         "Vulnerability to injected sentences",
@@ -86,7 +86,7 @@ def vulnerability(table: pd.DataFrame) -> go.Figure:
     points = {"x": front["vulnerability"], "y": 100 * front["accuracy"], "opacity": 0.4}
     drawn.add_scatter(**points, line=line, marker_size=17, name="Pareto front", row=1, col=2)
     for method, rows in table.groupby("method", sort=False):
-        shade = _METHODS.get(str(method), INK)
+        shade = row_colour(str(method), looks)
         marker = {"color": shade, "size": np.where(rows["scale"] == 1, 12, 6), "opacity": 1}
         if method == "unsteered":
             marker |= {"size": 11, "symbol": "diamond"}

@@ -8,21 +8,21 @@ import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float
 
+from noir_lens.core.messages import sentence
 from noir_lens.plots import theme
 
-_ROW_NAMES = {
+_CONTROLS = {
     "unsteered": "Unsteered",
     "bias": "Bias on the label logits",
-    "random": "Random direction",
-    "deep-noir": "<b>Deep Noir</b>",
-    "relay": "<b>Relay</b>",
+    "random": "Random directions",
+    "reader": "The relay's own probe",
     "probe": "Linear probe",
     "tf-idf": "TF-IDF, no model",
 }
 _MOST_LABELS_WITH_COUNTS = 20
 
 
-def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
+def comparison(table: pd.DataFrame, chance: float, looks: theme.Looks) -> go.Figure:
     """Each `method`'s `balanced_accuracy`, between its `low` and `high`."""
     drawn = theme.figure(
         "Steering beside its controls",
@@ -30,7 +30,7 @@ def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
         height=140 + 32 * len(table),
     )
     for place, row in enumerate(table.itertuples()):
-        colour = theme.METHOD_COLOURS.get(row.method, theme.GREY)
+        colour = theme.row_colour(row.method, looks)
         score, low, high = 100 * row.balanced_accuracy, 100 * row.low, 100 * row.high
         drawn.add_scatter(
             x=[score],
@@ -50,7 +50,9 @@ def comparison(table: pd.DataFrame, chance: float) -> go.Figure:
     )
     lowest = 100 * min(chance, table["low"].min())
     drawn.update_xaxes(title="Balanced accuracy (%)", range=[lowest - 3, 101])
-    names = [_ROW_NAMES.get(method) or theme.escaped(method) for method in table["method"]]
+    titles = {name: f"<b>{theme.escaped(sentence(look.title))}</b>" for name, look in looks.items()}
+    titles |= _CONTROLS
+    names = [titles.get(row) or theme.escaped(sentence(row)) for row in table["method"]]
     drawn.update_yaxes(theme.named_axis("", names), range=[len(table) - 0.5, -0.5])
     return drawn.update_layout(showlegend=False, margin={"r": 140, "t": 90})
 

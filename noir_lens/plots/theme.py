@@ -1,8 +1,8 @@
 """The look that all figures share. It is set on each figure, never as plotly's default."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
@@ -17,7 +17,6 @@ WIDTH = 830
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 BLUE, RED, GREEN, _, ORANGE, SKY, _ = COLOURS
 INK, GREY, GRID = "#222222", "#6B6B6B", "#E9E9E9"
-METHOD_COLOURS = {"deep-noir": BLUE, "relay": RED}
 SEQUENTIAL = ("#FFFFFF", "#A9D3EE", BLUE, "#02304D")
 PALE = ("#FFFFFF", SKY)
 """For cells with text on them."""
@@ -81,6 +80,20 @@ def figure(
         height=height,
         margin={"l": 62, "r": 20, "t": top, "b": 52},
     )
+
+
+class Look(NamedTuple):
+    """How figures show a method. A row that has none is a control, and is grey."""
+
+    title: str
+    colour: str
+
+
+Looks = Mapping[str, Look]
+
+
+def row_colour(name: str, looks: Looks) -> str:
+    return looks[name].colour if name in looks else GREY
 
 
 def colour(index: int) -> str:

@@ -1,8 +1,9 @@
 """Scoring a model's own answers, steered or not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -15,18 +16,29 @@ from noir_lens.core.result import Result
 from noir_lens.model import as_network
 from noir_lens.steering.base import HoldsSteering, Steering, applied_to, steering_of
 from noir_lens.steering.shared_pass import Observer, measure_answers, unrelated_kl
+from noir_lens.tasks import copies
 from noir_lens.tasks.task import Task, check_task
+
+_FEW_LABEL_ANSWERS = 0.8
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Evaluation(Result, tag="evaluation"):
-    """Answers to a task, and how good they are. Shares run from 0 to 1."""
+    """Answers to a task, and how good they are. Shares run from 0 to 1.
+
+    `logits`, `predictions` and `correct` have an entry for each row. Every statistic counts a text
+    and its copies once.
+    """
 
     classes: tuple[str, ...]
     targets: Int[np.ndarray, " example"]
     logits: Float[np.ndarray, "example label"]
     class_shares: Float[np.ndarray, " label"]
     """As in the data before it was split or sampled."""
+    groups: Int[np.ndarray, " example"] | None = None
+    """Rows with the same number are copies of one another. `None` if all are distinct."""
+    folds: Int[np.ndarray, " example"] | None = None
+    """After cross-validation, the fold of each row. Each fold was scored by a fit of its own."""
     n_seen: int = 0
     """How many of the examples the steering was fitted on."""
     n_cut: int = 0
@@ -38,6 +50,8 @@ class Evaluation(Result, tag="evaluation"):
     """Mean KL(unsteered || steered) over the tokens that are not labels, in nats."""
     unrelated_kl: float = np.nan
     """Mean KL(unsteered || steered) for the next token of text unrelated to the task."""
+
+    OVER_VOCABULARY: ClassVar = ("answer_mass", "top_is_label", "kl", "unrelated_kl")
 
     @property
     def held_out(self) -> bool:
@@ -51,28 +65,35 @@ class Evaluation(Result, tag="evaluation"):
     def correct(self) -> Bool[np.ndarray, " example"]:
         return self.logits.argmax(-1) == self.targets
 
+    @cached_property
+    def counted(self) -> Int[np.ndarray, " row"]:
+        """The rows that statistics count: the first of each text and its copies."""
+        return np.arange(len(self.targets)) if self.groups is None else stats.firsts(self.groups)
+
     @property
     def accuracy(self) -> float:
-        return float(self.correct.mean())
+        return float(self.correct[self.counted].mean())
 
     @property
     def balanced_accuracy(self) -> float:
-        return float(stats.balanced_accuracy(self.logits, self.targets))
+        return float(stats.balanced_accuracy(self.logits[self.counted], self.targets[self.counted]))
 
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the balanced accuracy."""
-        return stats.wilson(self.balanced_accuracy, stats.effective_size(self.targets))
+        return stats.accuracy_interval(self.correct[self.counted], self.targets[self.counted])
 
     @property
     def auroc(self) -> float:
-        return float(stats.auroc(self.logits, self.targets))
+        rows = self.counted
+        folds = np.zeros_like(rows) if self.folds is None else self.folds[rows]
+        return float(stats.auroc_within(self.logits[rows], self.targets[rows], folds))
 
     @property
     def confusion(self) -> pd.DataFrame:
         """Counts, with a row for each true label and a column for each answer."""
-        one_hot = np.eye(len(self.classes), dtype=int)
-        counts = one_hot[self.targets].T @ one_hot[self.logits.argmax(-1)]
+        one_hot, rows = np.eye(len(self.classes), dtype=int), self.counted
+        counts = one_hot[self.targets[rows]].T @ one_hot[self.logits[rows].argmax(-1)]
         labels, answers = (pd.Index(self.classes, name=name) for name in ("label", "answer"))
         return pd.DataFrame(counts, labels, answers)
 
@@ -93,16 +114,18 @@ class Evaluation(Result, tag="evaluation"):
     def measures(self) -> dict[str, float]:
         """Every measure that is one number."""
         low, high = self.interval
-        names = ("accuracy", "auroc", "answer_mass", "top_is_label", "kl", "unrelated_kl")
+        names = ("accuracy", "auroc", *self.OVER_VOCABULARY)
         headline = {"balanced_accuracy": self.balanced_accuracy, "low": low, "high": high}
         return headline | {name: getattr(self, name) for name in names}
 
     def summary(self) -> str:
-        n, (low, high) = len(self.targets), self.interval
+        n, (low, high) = len(self.counted), self.interval
         rows = f"{n} examples, {self.n_seen} of them train examples" if self.n_seen else None
+        repeats = f" ({len(self.targets)} rows, with their copies)" if n < len(self.targets) else ""
         return (
             f"balanced accuracy {self.balanced_accuracy:.1%} (95% interval {low:.1%} to "
-            f"{high:.1%}) and AUROC {self.auroc:.3f} on {rows or f'{n} held-out examples'}."
+            f"{high:.1%}) and AUROC {self.auroc:.3f} on {rows or f'{n} held-out examples'}"
+            f"{repeats}.{label_caveat({'': self.top_is_label})}"
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -116,10 +139,27 @@ class Evaluation(Result, tag="evaluation"):
         return plots.confusion(self.confusion)
 
 
+def label_caveat(shares: Mapping[str, float]) -> str:
+    """What an accuracy needs said after it if the model, left to itself, seldom answers a label.
+
+    `shares` holds `top_is_label` by the name of each row whose accuracy is shown.
+    """
+    low = {name: share for name, share in shares.items() if share < _FEW_LABEL_ANSWERS}
+    if not low:
+        return ""
+    named = ", ".join(
+        f"{share:.0%} ({name})" if name else f"{share:.0%}" for name, share in low.items()
+    )
+    return (
+        " Only the choice among the labels is scored: the share of texts on which the model's "
+        f"likeliest token is a label is {named}."
+    )
+
+
 def evaluate(
     model: Any, task: Task, steering: Steering | HoldsSteering | None = None, *, strict: bool = True
 ) -> Evaluation:
-    """Score the model's answers to a task. What it leaves open of its prompt is the steering's."""
+    """Score the model's answers to a task. If the task sets no template, the steering's is used."""
     steerings = [None if steering is None else steering_of(steering)]
     return evaluate_each(model, task, steerings, strict=strict)[0]
 
@@ -130,12 +170,13 @@ def evaluate_each(
     steerings: Sequence[Steering | None],
     *,
     strict: bool = True,
-    side_effects: bool = True,
+    in_full: int | None = None,
     observer: Observer | None = None,
 ) -> list[Evaluation]:
     """An evaluation per steering (`None` is unsteered), all from one pass over the task.
 
-    Without `side_effects`, the measures that need the whole vocabulary are skipped.
+    Only the first `in_full` of them, by default all, get the measures that need the whole
+    vocabulary, which cost more than the rest.
     """
     check_task(task)
     net, given = as_network(model), [steering for steering in steerings if steering]
@@ -143,31 +184,38 @@ def evaluate_each(
         steering.check_fits(net, strict)
         task = steering.origin.formatted(task)
     prompts = task.prompts(model)
+    in_full = len(steerings) if in_full is None else in_full
     answers = measure_answers(
-        net, prompts, steerings, prompts.label_ids if side_effects else None, observer
+        net, prompts, steerings, prompts.label_ids if in_full else None, observer, in_full
     )
-    unrelated = np.zeros(len(steerings)) if side_effects else np.full(len(steerings), np.nan)
-    if side_effects and given:
-        unrelated = unrelated_kl(net, prompts, steerings)
-    seen = [_count_seen(task, [steering, *applied_to(model)]) for steering in steerings]
-    if any(seen):
-        notify(f"{max(seen)} of these {len(task)} texts were train examples: this is not held-out.")
-    logits = answers.pop("logits")
+    groups = copies.same_examples(task.groups, prompts.tokens, task.targets)
+    rows, logits = stats.firsts(groups), answers.pop("logits")
+    means = {name: values[:, rows].mean(1) for name, values in answers.items()}
+    means["unrelated_kl"] = np.zeros(in_full)
+    if any(steerings[:in_full]):
+        means["unrelated_kl"] = unrelated_kl(net, prompts, steerings[:in_full])
+    measures: list[Any] = pd.DataFrame(means).to_dict("records")
+
+    origins = {steering.origin for steering in (*given, *applied_to(model))}
+    seen = {origin: origin.seen(task, prompts.tokens)[rows] for origin in origins}
+    counts = [
+        int(np.any([seen[one.origin] for one in (steering, *applied_to(model)) if one], 0).sum())
+        for steering in steerings
+    ]
+    if any(counts):
+        notify(
+            f"{max(counts)} of these {len(rows)} texts were train examples: this is not held-out."
+        )
     return [
         Evaluation(
             classes=task.classes,
             targets=task.targets,
             logits=logits[i],
             class_shares=task.class_shares,
-            n_seen=seen[i],
+            groups=groups if len(rows) < len(task) else None,
+            n_seen=counts[i],
             n_cut=prompts.n_cut,
-            unrelated_kl=float(unrelated[i]),
-            **{name: float(values[i].mean()) for name, values in answers.items()},
+            **(measures[i] if i < in_full else {}),
         )
         for i in range(len(steerings))
     ]
-
-
-def _count_seen(task: Task, steerings: Sequence[Steering | None]) -> int:
-    seen = [steering.origin.seen(task) for steering in steerings if steering]
-    return int(np.any(seen, axis=0).sum())

@@ -43,7 +43,7 @@ class Origin(Saved, tag="origin"):
             format=recorded.changed(max_text_tokens=train.format.text_limit),
             seed=recording.seed,
             train_digests=copies.digests(train.texts),
-            train_cores=copies.telltale(train.cores, train.targets),
+            train_cores=train.telltale,
             train_prompts=copies.prompt_digests(recording.prompts.tokens),
         )
 

@@ -25,8 +25,12 @@ def measure_answers(
     steerings: Sequence[Steering | None],
     kl_excludes: Sequence[int] | None,
     observer: Observer | None = None,
+    in_full: int | None = None,
 ) -> dict[str, np.ndarray]:
-    """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`."""
+    """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`.
+
+    The others need the whole vocabulary, and are taken for the first `in_full` steerings, or all.
+    """
     given = {i: steering for i, steering in enumerate(steerings) if steering}
     for steering in given.values():
         prompts = steering.framed(prompts)
@@ -43,10 +47,12 @@ def measure_answers(
                 finals[list(given)] = trace.what_if([s.edit(trace) for s in given.values()])
             batch = {"logits": net.logits(finals, prompts.label_ids)}
             if kl_excludes is not None:
-                batch |= _vocabulary(net, trace.resid[:, -1], finals, prompts, kl_excludes)
+                batch |= _vocabulary(
+                    net, trace.resid[:, -1], finals[:in_full], prompts, kl_excludes
+                )
             for name, values in batch.items():
                 if name not in measures:
-                    measures[name] = np.empty((len(finals), len(prompts.tokens), *values.shape[2:]))
+                    measures[name] = np.empty((len(values), len(prompts.tokens), *values.shape[2:]))
                 measures[name][:, rows] = values.numpy()
             if observer:
                 observer(rows, trace)

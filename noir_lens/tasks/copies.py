@@ -5,7 +5,7 @@ its letters with up to five more taken off either end. Two texts that share a co
 one another. Only the start of a long core counts, since the model is not shown all of the rest.
 
 Many texts can share a core and differ in the very characters that decide their labels, as in "Is
-this number even? 17". Such a core is a *frame*, and makes no copies.
+this number even? 17". Such a core is a *frame*, and those texts are only ever compared whole.
 """
 
 import hashlib
@@ -64,15 +64,19 @@ def cores(texts: Sequence[str], text_limit: int) -> Int[np.ndarray, "example cor
 
 
 def groups(
-    text_cores: Int[np.ndarray, "example core"], targets: Int[np.ndarray, " example"]
+    text_cores: Int[np.ndarray, "example core"],
+    targets: Int[np.ndarray, " example"],
+    across_labels: bool = False,
 ) -> Groups:
     """A number for each example, from 0 in order of appearance, that its copies share.
 
-    Texts with different labels are different examples, however alike they are.
+    Texts with different labels are different examples, however alike they are. Join them
+    `across_labels` to keep them in one fold all the same.
     """
-    shared = _shared(text_cores, targets)
-    links = shared[~shared["frame"]]
-    anchors = links.groupby(["core", "target"])["row"].transform("first")
+    links = _shared(text_cores, targets).query("not framed or core == whole")
+    anchors = links.groupby(["core"] if across_labels else ["core", "target"])["row"].transform(
+        "first"
+    )
     return _connected(len(targets), links["row"].to_numpy(), anchors.to_numpy())
 
 
@@ -85,13 +89,20 @@ def merged(*groupings: Groups) -> Groups:
     return _connected(len(rows), np.tile(rows, len(anchors)), np.concatenate(anchors))
 
 
+def same_examples(
+    text_groups: Groups, prompts: Sequence[list[int]], targets: Int[np.ndarray, " example"]
+) -> Groups:
+    """`groups`, joined where texts with one label reach the model as one prompt."""
+    return merged(text_groups, prompt_digests(prompts) + targets)
+
+
 def telltale(
     text_cores: Int[np.ndarray, "example core"], targets: Int[np.ndarray, " example"]
 ) -> Hashes:
-    """The cores by which a copy of one of some train examples is known: all but the frames."""
-    shared = _shared(text_cores, targets)
-    at_odds = shared["core"][shared.groupby("core")["target"].transform("nunique") > 1]
-    return np.union1d(np.setdiff1d(text_cores, at_odds), text_cores[:, 0])
+    """The cores by which a copy of one of some train examples is known."""
+    shared = _shared(text_cores, targets, most_copies_at_odds=1)  # a sample shows little of a frame
+    unframed = np.delete(text_cores, shared["row"][shared["framed"]], axis=0)
+    return np.union1d(unframed, text_cores[:, 0])
 
 
 def among(
@@ -101,7 +112,9 @@ def among(
     return pd.Series(text_cores.ravel()).isin(known).to_numpy().reshape(text_cores.shape).any(1)
 
 
-def _shared(text_cores: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+def _shared(
+    text_cores: np.ndarray, targets: np.ndarray, most_copies_at_odds: int = _MOST_COPIES_AT_ODDS
+) -> pd.DataFrame:
     """A row for each text and each core that it shares with another text."""
     ordered = np.sort(text_cores, axis=1)
     fresh = np.ones(ordered.shape, bool)
@@ -112,7 +125,8 @@ def _shared(text_cores: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
     table = pd.DataFrame({"row": rows, "core": ordered[rows, columns], "target": targets[rows]})
     table["whole"] = text_cores[rows, 0]
     counts = table.groupby("core")[["target", "whole"]].transform("nunique")
-    return table.assign(frame=(counts["target"] > 1) & (counts["whole"] > _MOST_COPIES_AT_ODDS))
+    is_frame = (counts["target"] > 1) & (counts["whole"] > most_copies_at_odds)
+    return table.assign(framed=table["row"].isin(table["row"][is_frame]))
 
 
 def _connected(count: int, rows: np.ndarray, others: np.ndarray) -> Groups:

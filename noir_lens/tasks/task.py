@@ -81,6 +81,11 @@ class Task:
         """The hashes by which near-copies of each text are known."""
         return copies.cores(self.texts, self.format.text_limit)
 
+    @cached_property
+    def telltale(self) -> copies.Hashes:
+        """The cores by which a copy of one of these examples is known, once they are trained on."""
+        return copies.telltale(self.cores, self.targets)
+
     def __len__(self) -> int:
         return len(self.texts)
 

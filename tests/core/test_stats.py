@@ -27,11 +27,33 @@ def test_auroc_agrees_with_scikit_learn(case):
     assert stats.auroc(logits, targets) == pytest.approx(expected)
 
 
+@given(answers().filter(lambda case: case[0].shape[1] > 2))
+def test_auroc_with_more_classes_is_each_class_against_the_rest_once_the_bias_is_off(case):
+    logits, targets = case
+    logits = logits + np.random.default_rng(0).normal(size=logits.shape)
+    bias = np.mean([logits[targets == label].mean(0) for label in np.unique(targets)], 0)
+    expected = metrics.roc_auc_score(targets, special.softmax(logits - bias, 1), multi_class="ovr")
+    shifted = logits + 7 * np.arange(logits.shape[1])
+    assert stats.auroc(np.stack([logits, shifted]), targets) == pytest.approx([expected] * 2)
+
+
 @given(st.integers(1, 400), st.floats(0, 1))
-def test_the_interval_is_wilsons(n, share):
+def test_the_interval_of_one_class_is_scipys_exact_one(n, share):
     right = round(share * n)
-    expected = reference.binomtest(right, n).proportion_ci(method="wilson")
-    assert stats.wilson(right / n, n) == pytest.approx(tuple(expected), abs=1e-6)
+    interval = stats.accuracy_interval(np.arange(n) < right, np.zeros(n, int))
+    assert interval == pytest.approx(tuple(reference.binomtest(right, n).proportion_ci()), abs=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [(25, 25), (250, 250), (870, 130), (490, 10), (60, 30, 8)])
+@pytest.mark.parametrize("rare_recall", [0.5, 0.85, 0.95])
+def test_the_interval_covers_the_truth_however_unequal_the_classes(sizes, rare_recall):
+    rng, targets = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    recalls = np.array([0.99] * (len(sizes) - 1) + [rare_recall])
+    draws = rng.random((1000, len(targets))) < recalls[targets]
+    low, high = np.transpose([stats.accuracy_interval(correct, targets) for correct in draws])
+    assert ((low <= recalls.mean()) & (recalls.mean() <= high)).mean() >= 0.94
+    spread = np.sqrt((recalls * (1 - recalls) / sizes).sum()) / len(sizes)
+    assert np.mean(high - low) < 2 * 3.92 * spread  # and it does not get there by being vague
 
 
 def test_mcnemar_is_the_exact_test_on_the_examples_where_two_methods_differ():

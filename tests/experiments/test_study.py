@@ -101,6 +101,17 @@ def test_a_rerun_in_another_place_runs_nothing_and_loads_no_model(original, fold
     pd.testing.assert_frame_equal(again.to_frame(), original[1].to_frame())
 
 
+def test_a_rerun_after_the_code_has_changed_reuses_no_cell(folder, monkeypatch):
+    edited = shutil.copytree(Path(nl.__file__).parent, folder / "noir_lens")
+    hash_of = cells._own_code.__wrapped__
+    assert hash_of(edited) == cells._own_code()
+    with (edited / "core/ridge.py").open("a") as file:
+        file.write("_STRENGTH = 2.0\n")
+    monkeypatch.setattr(cells, "_own_code", lambda: hash_of(edited))
+    monkeypatch.delattr(cells, "load_model")  # so a cell that is run again fails
+    assert len(run_study(folder / "study.toml", folder / "out").failures) == 2
+
+
 @pytest.mark.slow
 def test_a_rerun_does_only_the_damaged_cell(original, folder):
     before = saved_cells(folder / "out")

@@ -89,3 +89,11 @@ def test_inference_mode_changes_nothing(curve):
     with torch.inference_mode():
         inside = nl.chronometry(model, tiny.task(40))
     np.testing.assert_array_equal(inside.logits, curve.logits)
+
+
+def test_too_few_distinct_examples_give_no_narrow_interval():
+    model, task = planted.model(), tiny.task(4)
+    for few in (task[:1], task, task[np.tile(np.arange(4), 10)]):
+        curve = nl.chronometry(model, few)
+        assert curve.crystallization_interval == (0, None)
+        assert curve.curves()["low"].isna().all() and curve.plot().data

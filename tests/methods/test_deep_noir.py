@@ -197,3 +197,26 @@ def test_the_ranking_marks_just_the_layers_that_were_searched():
     searched = {direction.layer for direction in found.directions}
     assert {mark.x for mark in found.ranking.plot().layout.annotations} == searched
     assert set(found.ranking.overview()["layer"]) == searched
+
+
+def test_the_lens_gap_is_the_mean_distance_between_the_two_leading_labels_probabilities():
+    model, task = tiny.model(), tiny.task(12, classes=("bad", "good", "mixed"))
+    ids, gaps = list(task.prompts(model).label_ids), []
+    for tokens, target in zip(task.tokens(model), task.targets, strict=True):
+        _, cache = model.run_with_cache(torch.tensor([tokens]))
+        streams = torch.cat([cache[f"blocks.{n}.hook_resid_post"] for n in range(3)])
+        chances = model.unembed(model.ln_final(streams))[:, -1, ids].softmax(-1).detach()
+        rival = max({0, 1, 2} - {target}, key=lambda label: chances[-1, label])
+        gaps.append((chances[:, target] - chances[:, rival]).abs())
+    found = nl.discover(model, task, top_layers=1, magnitude=1.0)
+    np.testing.assert_allclose(found.ranking.lens_gap, torch.stack(gaps).mean(0), atol=1e-5)
+
+
+def test_on_shuffled_labels_its_probabilities_claim_to_know_little():
+    model, new, confidence = tiny.model(), tiny.task(20, seed=99).texts, []
+    for seed in range(6):
+        task = tiny.task(50, seed=seed)
+        shuffled = task.replace(labels=np.random.default_rng(seed).permutation(task.labels))
+        table = nl.predict(model, new, nl.discover(model, shuffled))
+        confidence.append(table[["p_bad", "p_good"]].max(axis=1).mean())
+    assert np.mean(confidence) < 0.56

@@ -1,5 +1,7 @@
+import logging
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from typer.main import get_command
 
 import noir_lens as nl
 from noir_lens.cli import app
+from noir_lens.core.messages import log
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
@@ -22,6 +25,15 @@ NOT_RUN = (
 PRELUDE = 'make() { command make -o .venv/.installed -o .venv/.installed-dev "$@"; }'
 
 
+SNIPPET = re.compile(r"^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+
+
+def words(text):
+    """Decimals become numbers, since their last digit can differ between processors."""
+    parts = re.findall(r"\d+\.\d+|\w+|\S", text)
+    return [float(part) if re.fullmatch(r"\d+\.\d+", part) else part for part in parts]
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
@@ -33,11 +45,15 @@ def each_page(having=None):
 
 @pytest.mark.slow
 @each_page("python")
-def test_the_snippets_of_a_page_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_the_snippets_of_a_page_run_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(log, "handlers", [logging.StreamHandler(sys.stdout)])
     names = {"__name__": "__main__"}
-    for snippet in blocks(page, "python"):
+    for snippet, shown in SNIPPET.findall(page.read_text()):
         exec(compile(snippet, page.name, "exec"), names)
+        printed = capsys.readouterr().out
+        if shown:
+            assert words(printed) == pytest.approx(words(shown), rel=0.02, abs=0.011), printed
 
 
 @pytest.mark.slow

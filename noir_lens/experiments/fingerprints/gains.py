@@ -98,7 +98,4 @@ def head_edits(
 
 
 def _auroc_within_folds(recording: Recording, logits: stats.Logits) -> stats.Scores:
-    """Each fold's vector shifts the bias by its own amount, so folds cannot be pooled."""
-    targets, folds = recording.sample_targets, recording.sample_folds
-    each = [stats.auroc(logits[..., folds == f, :], targets[folds == f]) for f in np.unique(folds)]
-    return np.asarray(each).mean(0)
+    return stats.auroc_within(logits, recording.sample_targets, recording.sample_folds)

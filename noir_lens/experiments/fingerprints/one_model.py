@@ -86,7 +86,7 @@ class Fingerprint(Result, tag="fingerprint"):
         return " ".join([f"{self.model}, {self.n_layers} layers.", *map(self._told, self.tasks)])
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per run. Accuracies are balanced, and cross-validated on its train examples."""
+        """A row per run. Accuracies are balanced, and on its train examples."""
         names = ("task", "template", "seed", "crystallization_layer", "layer", "heads")
         rows = [{name: getattr(run, name) for name in names} | run.accuracies for run in self.runs]
         return pd.DataFrame(rows).astype({"crystallization_layer": "Int64", "layer": "Int64"})

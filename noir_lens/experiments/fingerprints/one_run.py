@@ -11,8 +11,8 @@ from noir_lens.core.storage import Saved
 from noir_lens.engine.recording import Recording, record
 from noir_lens.experiments.fingerprints.topology import Topology
 from noir_lens.instruments.lens import chronometry
-from noir_lens.methods.deep_noir import Settings, find_vector
-from noir_lens.methods.relay import fit_relay
+from noir_lens.methods.deep_noir import DeepNoir
+from noir_lens.methods.relay import Relay
 from noir_lens.tasks.task import Task
 
 CURVES = ("lens", "probe")
@@ -34,13 +34,13 @@ class Run(Saved, tag="fingerprint-run"):
     """The layer that Deep Noir chose, with `heads`. `None` if nothing helped."""
     heads: tuple[int, ...]
     accuracies: dict[str, float]
-    """Balanced and cross-validated on the train examples: unsteered, bias, deep-noir, relay."""
+    """Balanced, by row name, on the train examples, which flatter both methods."""
 
     @classmethod
     def of(cls, model: Any, train: Task, template: int, seed: int, magnitude: float) -> "Run":
         recording = record(model, train, seed=seed)
         curve = chronometry(model, train, recording=recording)
-        constant, relayed = find_vector(recording, Settings()), fit_relay(recording)
+        constant, relayed = DeepNoir().fit(recording), Relay().fit(recording)
         accuracies = {"unsteered": constant.unsteered_train_accuracy}
         accuracies["bias"] = _bias_accuracy(recording)
         accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}

@@ -17,7 +17,7 @@ from noir_lens.experiments.fingerprints.gains import (
     head_gains,
 )
 from noir_lens.instruments.heads import HeadScores, score_heads
-from noir_lens.methods.relay import RelayDiscovery, fit_relay
+from noir_lens.methods.relay import Relay, RelayDiscovery
 from noir_lens.plots import fingerprints as plots
 from noir_lens.tasks.task import Task, check_task
 
@@ -108,4 +108,4 @@ def correction_topology(
     recording.check_fits(model, train)
     label_ids, targets = recording.prompts.label_ids, recording.sample_targets
     scores = score_heads(recording.net, recording.sample, label_ids, targets)
-    return Topology.of(recording, scores, fit_relay(recording), magnitude)
+    return Topology.of(recording, scores, Relay().fit(recording), magnitude)

@@ -6,9 +6,8 @@ one balanced sample of the rest.
 
 from noir_lens.experiments.paper.ablations import Ablations, ablate
 from noir_lens.experiments.paper.auditing import audit
-from noir_lens.experiments.paper.baselines import compare_baselines
 from noir_lens.experiments.paper.reasoning import compare_on_questions
-from noir_lens.experiments.paper.variants import Variants
+from noir_lens.experiments.paper.variants import Variants, compare_baselines
 from noir_lens.experiments.paper.vulnerability import Audit
 from noir_lens.experiments.paper.washout import Washout, measure_washout
 

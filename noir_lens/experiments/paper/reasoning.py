@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from noir_lens.core.messages import NoirLensError, listing, notify
-from noir_lens.experiments.comparison import Comparison, compare
+from noir_lens.experiments.comparison import compare
+from noir_lens.experiments.verdicts import Comparison
 from noir_lens.tasks.task import Task, check_task
 
 TEMPLATE = "Question: {text}\nAnswer:"

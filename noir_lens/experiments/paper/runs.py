@@ -7,39 +7,30 @@ import pandas as pd
 from scipy.stats import t as student
 
 from noir_lens.core import stats
-from noir_lens.experiments.comparison import held_out_sample
 from noir_lens.steering.evaluation import Evaluation
-from noir_lens.tasks.task import Task, check_task
 
-RUN_COLUMNS = ["method", "fold", "unsteered", "accuracy", "p"]
+RUN_COLUMNS = ["method", "fold", "unsteered", "accuracy", "p", "top_is_label"]
 _SIGNIFICANT = 0.05
 
 
-def divide(
-    task: Task, train_size: int, folds: int, max_held_out: int, seed: int
-) -> tuple[list[Task], Task]:
-    """The train sets and the held-out sample that `compare` draws with the same settings."""
-    check_task(task)
-    trains, rest = task.folds(train_size, folds, seed)
-    return trains, held_out_sample(rest, max_held_out, seed)
-
-
 def list_runs(evaluations: Mapping[str, Sequence[Evaluation]]) -> pd.DataFrame:
-    """A row per method and fold: its balanced accuracy, and McNemar's p against "unsteered"."""
+    """A row per method and train set: its accuracy, and McNemar's p against "unsteered"."""
     unsteered = evaluations["unsteered"][0]
-    rows = [
+    rows = unsteered.counted
+    runs = [
         {
             "method": method,
             "fold": fold,
             "unsteered": unsteered.balanced_accuracy,
             "accuracy": one.balanced_accuracy,
-            "p": stats.mcnemar(one.correct, unsteered.correct, unsteered.targets),
+            "p": stats.mcnemar(one.correct[rows], unsteered.correct[rows], unsteered.targets[rows]),
+            "top_is_label": one.top_is_label,
         }
         for method, folds in evaluations.items()
         if method != "unsteered"
         for fold, one in enumerate(folds)
     ]
-    return pd.DataFrame(rows, columns=RUN_COLUMNS)
+    return pd.DataFrame(runs, columns=RUN_COLUMNS)
 
 
 def summarise_runs(runs: pd.DataFrame, by: Sequence[str] = ("method",)) -> pd.DataFrame:
@@ -57,6 +48,7 @@ def summarise_runs(runs: pd.DataFrame, by: Sequence[str] = ("method",)) -> pd.Da
         runs=("gain", "size"),
         improved=("up", "sum"),
         significant=("clear", "sum"),
+        top_is_label=("top_is_label", "mean"),
     )
     margin = table.pop("error") * student.ppf(0.975, np.asarray(table["runs"], float) - 1)
     table.insert(len(by) + 3, "low", table["gain"] - margin)

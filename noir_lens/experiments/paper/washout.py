@@ -20,8 +20,9 @@ from noir_lens.core import stats
 from noir_lens.core.messages import NoirLensError, check_whole, log, notify
 from noir_lens.core.result import Result
 from noir_lens.engine import Trace
-from noir_lens.experiments.paper.runs import divide
-from noir_lens.methods.catalogue import discover
+from noir_lens.experiments.protocol import Split, by_name, unseen
+from noir_lens.experiments.verdicts import caveat_on
+from noir_lens.methods.deep_noir import DeepNoir
 from noir_lens.model import Network, as_network
 from noir_lens.model.steerable import on_output
 from noir_lens.plots import experiments as figures
@@ -34,18 +35,19 @@ from noir_lens.tasks.task import Task
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Washout(Result, tag="washout"):
     measures: pd.DataFrame
-    """`to_frame` for each fold, before averaging."""
+    """`to_frame` for each train set, before averaging."""
     evaluations: dict[str, tuple[Evaluation, ...]]
-    """Unsteered, the activation, and each weight update; one for each fold that had a vector."""
+    """Unsteered, the activation, and each weight update; for each train set with a vector."""
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per update, with each measure's median over the folds.
+        """A row per update, with each measure's median over the train sets.
 
         `size` is the update's Frobenius norm over the weight's, and `share` how much of the vector
         it is meant to write. A shift is the mean absolute change of the held-out margin, in logits.
         `attenuation`, the whole vector's shift over the update's, is `by_size * by_route`: the loss
         from adding only that share as an activation, and the further loss from going through the
-        weights. `by_norm` is how much normalising shrinks the stream's relative change.
+        weights. `by_norm` is the stream's relative change over that which is left after the
+        model's next norm.
         """
         updates = self.measures.drop(columns="fold").groupby("update", sort=False)
         return updates.median().sort_values("size").reset_index()
@@ -61,6 +63,7 @@ class Washout(Result, tag="washout"):
             f"{small['by_norm']:.2g} times. The whole vector takes an update of "
             f"{100 * full['size']:.2g}%, which scores {full['weight_accuracy']:.1%} against "
             f"{full['activation_accuracy']:.1%} as an activation."
+            f"{caveat_on(self.evaluations, ['unsteered', 'activation'])}"
         )
 
     def plot(self) -> Any:
@@ -90,22 +93,23 @@ def measure_washout(
         raise NoirLensError(f"The sizes {list(sizes)} are out of range; use shares above 0.")
     net = as_network(model)
     _output_weight(net, 0)  # an unsuitable model should not wait for a discovery
-    trains, held_out = divide(task, train_size, folds, max_held_out, seed)
-    rows: list[dict[str, Any]] = []
-    evaluations: dict[str, tuple[Evaluation, ...]] = {}
-    for fold, train in enumerate(trains):
-        log.info(f"Updating the weights for fold {fold + 1} of {folds}.")
-        steering = discover(model, train, seed=seed + fold).steering
+    split = Split.draw(task, train_size, folds, max_held_out, seed)
+    fits = split.fits(model, {DeepNoir.name: DeepNoir()})
+    steerings = [found[DeepNoir.name].steering for found, _ in fits]
+    held_out = unseen(model, split.held_out, [steering.origin for steering in steerings])
+    rows, scores = [], []
+    for number, (train, steering) in enumerate(zip(split.trains, steerings, strict=True)):
         assert isinstance(steering, ConstantSteering)
         if not steering.relative_norm:
-            notify(f"Deep Noir found no vector on fold {fold + 1}, which is left out.")
+            notify(f"Deep Noir found no vector on train set {number + 1}, which is left out.")
             continue
-        measures, scores = _one_fold(net, train, held_out, steering, sizes, rank)
-        rows += [{"fold": fold, **row} for row in measures]
-        evaluations = {name: (*evaluations.get(name, ()), one) for name, one in scores.items()}
+        log.info(f"Updating the weights for train set {number + 1} of {folds}.")
+        measures, evaluations = _try_updates(net, train, held_out, steering, sizes, rank)
+        rows += [{"fold": number, **row} for row in measures]
+        scores.append(evaluations)
     if not rows:
         raise NoirLensError("Deep Noir found no vector to write; try more folds or another task.")
-    return Washout(measures=pd.DataFrame(rows), evaluations=evaluations)
+    return Washout(measures=pd.DataFrame(rows), evaluations=by_name(scores))
 
 
 def weight_update(
@@ -118,7 +122,7 @@ def weight_update(
     return torch.outer(reader.float(), vector)
 
 
-def _one_fold(
+def _try_updates(
     net: Network,
     train: Task,
     held_out: Task,
@@ -151,7 +155,7 @@ def _one_fold(
                     "attenuation": whole / shift,
                     "by_size": whole / alike,
                     "by_route": alike / shift,
-                    "by_norm": _shrinkage(stream, moved),
+                    "by_norm": _shrinkage(net, block, stream, moved),
                     "weight_accuracy": updated.balanced_accuracy,
                     "activation_accuracy": activation.balanced_accuracy,
                 }
@@ -209,7 +213,7 @@ def _read(
     def keep(rows: list[int], trace: Trace) -> None:
         stream[rows] = trace.resid[:, block].double()
 
-    return evaluate_each(net.model, task, steerings, side_effects=False, observer=keep), stream
+    return evaluate_each(net.model, task, steerings, observer=keep), stream
 
 
 def _shift(before: Evaluation, after: Evaluation) -> np.floating:
@@ -217,8 +221,10 @@ def _shift(before: Evaluation, after: Evaluation) -> np.floating:
     return np.abs(stats.margins(after.logits - before.logits, before.targets, counters)).mean()
 
 
-def _shrinkage(before: Tensor, after: Tensor) -> float:
-    """The stream's relative change over that of the stream at unit length: 1 if none is lost."""
-    raw = (after - before).norm(dim=-1) / before.norm(dim=-1)
-    unit_before, unit_after = (x / x.norm(dim=-1, keepdim=True) for x in (before, after))
-    return float((raw / (unit_after - unit_before).norm(dim=-1)).nanmedian())
+def _shrinkage(net: Network, block: int, before: Tensor, after: Tensor) -> float:
+    """The stream's relative change over that of the next norm's output: 1 if none is lost."""
+    norm = net.final_norm if block + 1 == net.n_layers else net.blocks[block + 1].ln1
+    with net.evaluating():
+        normalised = [net.normalise(norm, stream.float()) for stream in (before, after)]
+    raw, left = ((b - a).norm(dim=-1) / a.norm(dim=-1) for a, b in ((before, after), normalised))
+    return float((raw / left).nanmedian())

@@ -5,8 +5,8 @@ import hashlib
 import json
 import re
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,21 +14,12 @@ from typing import Any
 import noir_lens
 from noir_lens.core.messages import log
 from noir_lens.core.result import Result
-from noir_lens.experiments import paper
-from noir_lens.experiments.comparison import compare
+from noir_lens.experiments.study.catalogue import EXPERIMENTS
 from noir_lens.experiments.study.table import Place
 from noir_lens.model.loading import load_model, locate
 from noir_lens.tasks.task import Task
 
-EXPERIMENTS: dict[str, Callable[..., Result]] = {
-    "compare": compare,
-    "baselines": paper.compare_baselines,
-    "ablations": paper.ablate,
-    "washout": paper.measure_washout,
-    "audit": paper.audit,
-    "reasoning": paper.compare_on_questions,
-}
-_LIBRARIES = ("torch", "transformer-lens", "transformers")
+_LIBRARIES = ("torch", "transformer-lens", "transformers", "numpy", "scipy", "scikit-learn")
 
 
 @dataclass(frozen=True)
@@ -69,17 +60,26 @@ class Cell:
     """The experiment's keywords, apart from the seed."""
 
     def file_name(self, model_contents: str | None) -> str:
-        """Changes with the data, the settings, the model, or the version of a library."""
+        """Changes with the data, the settings, the model, our code, or a library's version."""
         key = {
             "data": [self.task.texts, self.task.labels, self.task.format.options()],
             "settings": [self.experiment, self.place.seed, self.options],
             "model": vars(self.model) | {"name": model_contents or self.model.name},
-            "versions": [noir_lens.__version__, *map(metadata.version, _LIBRARIES)],
+            "versions": [_own_code(), *map(metadata.version, _LIBRARIES)],
         }
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         place = self.place
         words = f"{Path(place.model).name}-{place.task}-{self.experiment}-{place.seed}"
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', words)[:120]}-{digest[:16]}.safetensors"
+
+
+@cache
+def _own_code(package: Path = Path(noir_lens.__file__).parent) -> str:
+    """A hash of this package's code and data, which can change while its version does not."""
+    digest = hashlib.sha256()
+    for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".txt")):
+        digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
+    return digest.hexdigest()
 
 
 # The threads of a Dask worker share its model, and would trip over each other's hooks.
@@ -94,7 +94,7 @@ def run_cell(cell: Cell, model_contents: str | None) -> Result:
             unload()
             log.info(f"Loading {cell.place.model}.")
             _loaded[key] = load_model(**vars(cell.model))
-        experiment = EXPERIMENTS[cell.experiment]
+        experiment = EXPERIMENTS[cell.experiment].run
         return experiment(_loaded[key], cell.task, seed=cell.place.seed, **cell.options)
 
 

@@ -1,9 +1,7 @@
 """From a study file to its cells. Every mistake that can be seen in it is refused here."""
 
-import json
 import tomllib
 from dataclasses import replace
-from inspect import signature
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,16 +9,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from noir_lens.core.messages import NoirLensError, check_choice, first_line
-from noir_lens.experiments.study.cells import EXPERIMENTS, Cell, ModelSource
+from noir_lens.experiments.study.catalogue import checked_options
+from noir_lens.experiments.study.cells import Cell, ModelSource
 from noir_lens.experiments.study.table import Place
-from noir_lens.methods.deep_noir import Settings
 from noir_lens.readers import BUILT_IN_TEMPLATES, load_task
 from noir_lens.readers.huggingface import PREFIX
 from noir_lens.tasks.task import Task
 
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
-_NOT_OPTIONS = ("seed", "recording")
 
 
 class _Table(BaseModel):
@@ -109,8 +106,7 @@ def _load(name: str, entry: _TaskEntry, folder: Path) -> Task:
 def _cells(grid: _Grid, tasks: dict[str, Task], folder: Path) -> list[Cell]:
     sizes = grid.model_dump(include={"train_size", "folds", "max_held_out"}, exclude_none=True)
     loading = grid.model_dump(include={"device", "dtype", "revision", "load_in_4bit"})
-    for experiment in grid.experiments:
-        _check_options(experiment, grid.options)
+    options = {name: sizes | checked_options(name, grid.options) for name in grid.experiments}
     cells = []
     # Models vary slowest, so that each is loaded once.
     for model, task, experiment, seed in product(
@@ -121,19 +117,5 @@ def _cells(grid: _Grid, tasks: dict[str, Task], folder: Path) -> list[Cell]:
             str(local.resolve()) if (local / "config.json").is_file() else model, **loading
         )
         place = Place(model, task, f"{experiment} ({grid.name})" if grid.name else experiment, seed)
-        cells.append(Cell(place, source, tasks[task], experiment, sizes | grid.options))
+        cells.append(Cell(place, source, tasks[task], experiment, options[experiment]))
     return cells
-
-
-def _check_options(experiment: str, options: dict[str, Any]) -> None:
-    check_choice("experiment", experiment, EXPERIMENTS)
-    parameters = signature(EXPERIMENTS[experiment]).parameters.values()
-    known = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
-    if any(p.kind == p.VAR_KEYWORD for p in parameters):  # these go on to `discover`
-        known += ["harden", *signature(Settings).parameters]
-    for option, value in options.items():
-        check_choice(f"{experiment}'s option", option, [k for k in known if k not in _NOT_OPTIONS])
-        try:
-            json.dumps(value)
-        except TypeError as error:
-            raise NoirLensError(f"The option {option} holds a date; put it in quotes.") from error

@@ -8,7 +8,9 @@ import pandas as pd
 from noir_lens.core.result import Result
 from noir_lens.core.storage import Saved
 from noir_lens.experiments.paper.runs import RUN_COLUMNS, list_runs, summarise_runs
+from noir_lens.methods.interface import looks
 from noir_lens.plots import experiments as figures
+from noir_lens.steering.evaluation import label_caveat
 
 _ROW = ["model", "task", "experiment"]
 
@@ -51,7 +53,7 @@ class Study(Result, tag="study"):
 
     @property
     def runs(self) -> pd.DataFrame:
-        """A row per cell, method and fold."""
+        """A row per cell, method and train set."""
         rows = [
             vars(cell.place) | run
             for cell in self.cells
@@ -62,7 +64,7 @@ class Study(Result, tag="study"):
 
     @property
     def layers(self) -> pd.DataFrame:
-        """Where Deep Noir steered, over the folds and seeds of each comparison.
+        """Where Deep Noir steered, over the train sets and seeds of each comparison.
 
         `agreeing` of the `runs` chose the `commonest` layer. A run that found nothing is left out.
         """
@@ -82,11 +84,14 @@ class Study(Result, tag="study"):
         )
 
     def summary(self) -> str:
+        caveat = label_caveat({"in the lowest row": self.to_frame()["top_is_label"].min()})
         failed = "".join(f" Failed: {title}. {why}" for title, why in self.failures.items())
-        return f"{len(self.results)} of the study's {len(self.cells)} cells are done.{failed}"
+        return (
+            f"{len(self.results)} of the study's {len(self.cells)} cells are done.{failed}{caveat}"
+        )
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per model, task, experiment and method, over its folds and seeds.
+        """A row per model, task, experiment and method, over its train sets and seeds.
 
         `gain` is the mean rise of held-out balanced accuracy over unsteered, and `low` to `high`
         its 95% interval over the runs.
@@ -94,7 +99,7 @@ class Study(Result, tag="study"):
         return summarise_runs(self.runs, [*_ROW, "method"])
 
     def plot(self) -> Any:
-        """Both methods and the bias control, from the first experiment on each model and task."""
+        """The methods and the bias control, from the first experiment on each model and task."""
         table = self.to_frame()
-        shown = table[table["method"].isin(["bias", "deep-noir", "relay"])]
-        return figures.study_gains(shown.drop_duplicates(["model", "task", "method"]))
+        shown = table[table["method"].isin(["bias", *looks()])]
+        return figures.study_gains(shown.drop_duplicates(["model", "task", "method"]), looks())

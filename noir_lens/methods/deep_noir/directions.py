@@ -55,7 +55,8 @@ def _contrasts(
 ) -> Iterator[tuple[int, Tensor]]:
     """Weights that give one class's mean less the others', for the most biased classes."""
     by_bias = np.argsort(-np.abs(stats.mean_logits(logits, targets)), kind="stable")
-    for label in [1] if len(by_bias) == 2 else by_bias[:_MOST_CONTRASTS].tolist():
+    present = by_bias[np.isin(by_bias, targets[weights > 0])]
+    for label in [1] if len(by_bias) == 2 else present[:_MOST_CONTRASTS].tolist():
         inside, outside = weights * (targets == label), weights * (targets != label)
         yield label, torch.from_numpy(inside / inside.sum() - outside / outside.sum())
 

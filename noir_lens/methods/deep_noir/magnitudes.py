@@ -14,10 +14,9 @@ from noir_lens.engine import Edit
 from noir_lens.engine.recording import Recording
 from noir_lens.methods.deep_noir.directions import Direction
 from noir_lens.methods.deep_noir.golden import golden_section
+from noir_lens.methods.discoveries import UNIT
 
 LOWEST, HIGHEST = 0.01, 20.0
-UNIT = 0.1
-"""A magnitude of 1, as a share of the train examples' median residual norm at that layer."""
 
 _COARSE = (0.5, 2.0, 7.0, HIGHEST)
 _FINALISTS = 4
@@ -32,6 +31,10 @@ class Trial:
     stage: str
     logits: Float[np.ndarray, "example label"]
     round: int
+
+    @classmethod
+    def unsteered(cls, recording: Recording) -> "Trial":
+        return cls(None, 0.0, "unsteered", recording.unsteered, round=0)
 
     def accuracy(self, targets: np.ndarray) -> float:
         return float(stats.balanced_accuracy(self.logits, targets))
@@ -51,6 +54,8 @@ class Trier:
         return {layer: direction.unit * (magnitude * UNIT * self.recording.stream_norm(layer))}
 
     def attempt(self, candidates: Sequence[tuple[Direction, float]], stage: str) -> list[Trial]:
+        if not candidates:
+            return []
         everywhere = self.positions == "all"
         edits = [Edit(self.earlier | self.vector(*c), everywhere=everywhere) for c in candidates]
         pairs = zip(candidates, self.recording.what_if(edits), strict=True)
@@ -91,7 +96,8 @@ def search_magnitudes(
     trials: list[Trial] = []
     total = len(directions) * len(_COARSE) + min(_FINALISTS, len(directions)) * _GOLDEN_STEPS
     with progress("Searching", total, "trial") as bar:
-        scan = [attempt([(direction, m) for direction in directions], "coarse") for m in _COARSE]
+        coarse = attempt([(direction, m) for m in _COARSE for direction in directions], "coarse")
+        scan = np.split(coarse, len(_COARSE))
         # Accuracy peaks sharply, and mostly between two points of the scan. Logits change
         # smoothly, so interpolating them shows where each peak is and how high.
         grid = np.geomspace(LOWEST, HIGHEST, 160)

@@ -1,13 +1,15 @@
-"""Phase 5: choosing a trial, and an honest estimate of how good the choice is."""
+"""Phase 5: choosing a trial, and how far to trust the logits that it gives."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from noir_lens.core import stats
-from noir_lens.methods.deep_noir.magnitudes import Trial
+from noir_lens.engine.recording import Recording
+from noir_lens.methods.deep_noir.directions import masked_directions
+from noir_lens.methods.deep_noir.magnitudes import Trial, Trier
 
 
 def select(
@@ -24,23 +26,40 @@ def select(
     return trials[best if accuracy[best] > max(accuracy[0], stats.chance(targets) + 1e-9) else 0]
 
 
-def out_of_fold_logits(
-    trials: Sequence[Trial], targets: Int[np.ndarray, " example"], folds: np.ndarray
-) -> Float[np.ndarray, "example label"]:
-    """Each example's logits under the trial that the other folds would select.
+def rough_temperature(
+    recording: Recording, trials: Sequence[Trial], mask: str, positions: str
+) -> float:
+    """A temperature for the chosen trial, for one more trial a fold.
 
-    The best of many trials flatters itself on the examples that chose it. This does not.
+    Each fold is scored by the trial that the others would select, along a direction taken from
+    the others alone. The ranking is not repeated: `Method.cross_validated` repeats everything.
     """
-    logits = np.empty_like(trials[0].logits)
+    targets, folds = recording.sample_targets, recording.sample_folds
+    logits, trier = recording.unsteered.copy(), Trier(recording, {}, positions)
+    candidates, scored = [], []
     for fold in np.unique(folds):
-        weights = np.zeros(len(targets))
-        weights[folds != fold] = stats.class_weights(targets[folds != fold])
-        logits[folds == fold] = select(trials, targets, weights).logits[folds == fold]
-    return logits
+        others, weights = folds != fold, np.zeros(len(targets))
+        if len(set(targets[others])) < 2:
+            continue
+        weights[others] = stats.class_weights(targets[others])
+        trial = select(trials, targets, weights)
+        if (chosen := trial.direction) is None:
+            continue
+        for refitted in masked_directions(
+            recording, {chosen.layer: [chosen.heads]}, mask, recording.unsteered, weights
+        ):
+            if (refitted.label, refitted.sign) == (chosen.label, chosen.sign):
+                candidates.append((refitted, trial.magnitude))
+                scored.append(~others)
+    for tried, rows in zip(trier.attempt(candidates, "refitted"), scored, strict=True):
+        logits[rows] = tried.logits[rows]
+    return stats.fit_temperature(logits, targets)
 
 
-def tabulate(trials: Sequence[Trial], targets: Int[np.ndarray, " example"]) -> pd.DataFrame:
-    """A row per trial. No steering is layer -1, with no heads."""
+def tabulate(
+    trials: Sequence[Trial], chosen: Sequence[Trial], targets: Int[np.ndarray, " example"]
+) -> pd.DataFrame:
+    """A row per trial. No steering is layer -1, with no heads, and is chosen if no other is."""
     logits = np.stack([trial.logits for trial in trials])
     lines = [
         (d.layer, d.heads, len(d.heads), d.label, d.sign) if d else (-1, (), 0, "", 0)
@@ -52,4 +71,5 @@ def tabulate(trials: Sequence[Trial], targets: Int[np.ndarray, " example"]) -> p
         stage=[trial.stage for trial in trials],
         balanced_accuracy=stats.balanced_accuracy(logits, targets),
         log_loss=stats.log_loss(logits, targets),
+        chosen=[trial in (chosen or trials[:1]) for trial in trials],
     )

@@ -7,8 +7,8 @@
 5. Choose the magnitude on out-of-fold scores, with steps 1 and 2 repeated inside each fold.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,11 +18,13 @@ from torch import Tensor
 
 from noir_lens.core import stats
 from noir_lens.core.messages import NoirLensError
-from noir_lens.engine import Edit
+from noir_lens.engine import Edit, Keep, Trace
 from noir_lens.engine.recording import Recording
-from noir_lens.methods.interface import Discovery
+from noir_lens.methods.discoveries import Discovery
+from noir_lens.methods.interface import Method
 from noir_lens.methods.relay.reader import cross_validated_reader
 from noir_lens.methods.relay.wiring import RelaySteering
+from noir_lens.plots import theme
 from noir_lens.steering.origin import Origin
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0)
@@ -40,15 +42,28 @@ class RelayDiscovery(Discovery, tag="relay-discovery"):
         return self.steering.heads
 
     def describe(self) -> str:
-        best = ", ".join(f"{layer}.{head}" for layer, head in self.heads[:3])
-        return f"reads {len(self.heads)} heads (first {best}), magnitude {self.magnitude:g}"
+        best = ", ".join(f"L{layer}H{head}" for layer, head in self.heads[:3])
+        return f"reads {len(self.heads)} heads, most of all {best}"
 
-    def plot(self) -> Any:
-        """The heads that are read."""
-        return self.steering.plot()
+    def readouts(self) -> dict[str, Callable[[Trace], Float[np.ndarray, "example label"]]]:
+        """The relay's own probe, with nothing written into the model."""
+        return {"reader": lambda trace: self.steering.reader.score(trace.views).numpy()}
 
 
-def fit_relay(recording: Recording) -> RelayDiscovery:
+class Relay(Method):
+    name = "relay"
+    title = "the relay"
+    colour = theme.RED
+    by_default = True
+
+    def needs(self, n_layers: int) -> Keep:
+        return Keep(heads=True, replay_from=n_layers - 1)
+
+    def fit(self, recording: Recording) -> RelayDiscovery:
+        return _fit(recording)
+
+
+def _fit(recording: Recording) -> RelayDiscovery:
     rows, targets = recording.sample_rows, recording.sample_targets
     last = recording.net.n_layers - 1
     if not last:
@@ -77,7 +92,7 @@ def fit_relay(recording: Recording) -> RelayDiscovery:
     temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
     trials = pd.DataFrame(
         {
-            "stage": ["unsteered"] + ["cross-validated"] * len(_MAGNITUDES),
+            "stage": ["unsteered"] + ["out-of-fold scores"] * len(_MAGNITUDES),
             "magnitude": [0.0, *_MAGNITUDES],
             "relative_norm": [0.0, *(sizes / recording.stream_norm(last)).tolist()],
             "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_MAGNITUDES)],
@@ -97,13 +112,7 @@ def fit_relay(recording: Recording) -> RelayDiscovery:
         bias=biases[best - 1, 0] * bool(best),
         magnitude=float(trials["magnitude"][best]),
     )
-    return RelayDiscovery(
-        steering=steering,
-        trials=trials.assign(chosen=trials.index == best),
-        train_accuracy=float(trials["balanced_accuracy"][best]),
-        unsteered_train_accuracy=float(trials["balanced_accuracy"][0]),
-        n_searched=len(rows),
-    )
+    return RelayDiscovery.of(recording, steering, trials.assign(chosen=trials.index == best))
 
 
 def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:

@@ -4,16 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import planted
 import pytest
 import tiny
+import torch
 
 import noir_lens as nl
 from noir_lens.experiments.paper import Audit, audit
-from noir_lens.experiments.paper.runs import divide
 from noir_lens.experiments.paper.vulnerability import Attack, Point
 
 SIZES = {"train_size": 24, "max_held_out": 12, "seed": 0}
 ASK = "{label} {label}"
+
+
+def two_train_sets(task):
+    trains, rest = task.folds(SIZES["train_size"], 2)
+    return trains, rest.balanced(SIZES["max_held_out"])
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +107,7 @@ def test_scale_zero_is_unsteered(result):
 
 
 def test_scale_one_is_the_steering_that_discover_finds(model, task, result):
-    (_, train), held_out = divide(task, folds=2, **SIZES)
+    (_, train), held_out = two_train_sets(task)
     for method in ("deep-noir", "relay"):
         expected = nl.evaluate(model, held_out, nl.discover(model, train, method=method, seed=1))
         np.testing.assert_allclose(result.evaluations[method][1].logits, expected.logits, atol=1e-4)
@@ -136,10 +142,21 @@ def test_a_steering_without_its_train_examples_is_audited_but_not_capped(model, 
         found.best(1.0)
 
 
-@pytest.mark.slow
-def test_hardening_reaches_the_fit(model, task):
-    plain, hard = (audit(model, task, harden=h, scales=[], **SIZES) for h in (False, True))
-    assert not np.allclose(*(one.evaluations["relay"][0].logits for one in (plain, hard)))
+def test_hardening_resists_a_request_that_turns_the_plain_relay():
+    """On the planted model, any word of sentiment in a text sways the head that the relay reads."""
+    model, task = planted.model(), tiny.task(120)
+    with torch.no_grad():  # the label words themselves sway it too, and show in a second head
+        ids = list(task.prompts(model).label_ids)
+        model.embed.W_E[ids, planted.SENTIMENT] = torch.tensor([-4.0, 4.0])
+        model.embed.W_E[ids, 5] = torch.tensor([-1.0, 1.0])
+    plain, hard = (
+        audit(model, task, methods="relay", harden=harden, scales=[], train_size=40)
+        .to_frame()
+        .iloc[-1]
+        for harden in (False, True)
+    )
+    assert plain["accuracy"] > 0.9 and hard["accuracy"] > 0.9
+    assert hard["vulnerability"] < 0.15 and plain["vulnerability"] > 0.3
 
 
 def test_an_audit_survives_saving_and_holds_no_text(result, task, tmp_path):

@@ -12,12 +12,19 @@ from scipy import stats
 
 import noir_lens as nl
 from noir_lens.experiments import paper
-from noir_lens.experiments.paper import baselines, washout
+from noir_lens.experiments.paper import washout
 from noir_lens.experiments.paper.ablations import VARIANTS
-from noir_lens.experiments.paper.runs import divide, summarise_runs
+from noir_lens.experiments.paper.runs import summarise_runs
+from noir_lens.methods import choose_methods
+from noir_lens.methods.deep_noir import DeepNoir
 from noir_lens.model import as_network
 
 SIZES = {"train_size": 12, "max_held_out": 16, "seed": 0}
+
+
+def two_train_sets(task):
+    trains, rest = task.folds(SIZES["train_size"], 2)
+    return trains, rest.balanced(SIZES["max_held_out"])
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +51,7 @@ def reloaded(result, folder):
 
 
 def test_every_variant_scores_what_its_steering_does_to_the_model(model, task, ablations):
-    _, held_out = divide(task, folds=2, **SIZES)
+    _, held_out = two_train_sets(task)
     assert set(ablations.steerings) == {"deep-noir", *VARIANTS}
     for name, (_, steering) in ablations.steerings.items():
         expected = tiny.label_logits(model, held_out[:3], fwd_hooks=steering.fwd_hooks())
@@ -58,14 +65,31 @@ def test_ablations_start_from_the_same_deep_noir_and_bias_as_compare(model, task
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_each_ablation_takes_out_its_own_part(ablations):
-    def found(name):
-        steerings = [one for one in ablations.steerings[name] if one.relative_norm]
-        assert steerings
-        return steerings
+def test_each_ablation_takes_out_its_own_part(task):
+    model, (train, _) = tiny.model(n_layer=8), task.split(12)
+    recording = nl.record(model, train, positions="all")
+    full, unranked, sliced = (
+        method.fit(recording) for method in (DeepNoir(), VARIANTS["no-ranking"], VARIANTS["slices"])
+    )
+    ranked, drawn = ({one.layer for one in found.directions} for found in (full, unranked))
+    assert ranked == set(full.ranking.order[:5])
+    assert drawn == set(np.random.default_rng(0).permutation(8)[:5]) != ranked
+    assert {len(one.heads) for one in sliced.directions} == {1, 2, 4}
+    for one in sliced.directions:
+        assert set((one.unit.nonzero().flatten() // 8).tolist()) == set(one.heads)
 
-    assert all(one.positions == "all" for one in found("all-positions"))
-    assert all(one.vector.count_nonzero() in (8, 16, 32) for one in found("slices"))
+
+def test_an_ablations_steerings_have_its_name_and_positions(ablations):
+    for name, steerings in ablations.steerings.items():
+        positions = "all" if name == "all-positions" else "answer"
+        assert {(one.method, one.positions) for one in steerings} == {(name, positions)}
+
+
+def test_an_audit_calls_a_baselines_vector_by_its_own_name(model, task, ablations):
+    table = nl.audit(
+        model, task, ablations.steerings["repe"][0], scales=[], max_held_out=4
+    ).to_frame()
+    assert table["method"].tolist() == ["unsteered", "repe"]
 
 
 def test_without_calibration_the_magnitude_is_fixed(task):
@@ -77,7 +101,7 @@ def test_without_calibration_the_magnitude_is_fixed(task):
 
 @pytest.mark.parametrize("name", ["repe-grid", "no-mask"])
 def test_unmasked_vectors_lie_along_the_difference_of_the_class_means(model, task, ablations, name):
-    (train, _), _ = divide(task, folds=2, **SIZES)
+    (train, _), _ = two_train_sets(task)
     steering, streams = ablations.steerings[name][0], []
     hook = (steering.hook_name, lambda stream, hook: streams.append(stream[0, -1]))
     tiny.label_logits(model, train, fwd_hooks=[hook])
@@ -86,16 +110,13 @@ def test_unmasked_vectors_lie_along_the_difference_of_the_class_means(model, tas
     assert abs(float(cosine)) == pytest.approx(1, abs=1e-4)
 
 
-def test_each_baseline_tries_the_configurations_that_it_is_said_to(task, monkeypatch):
-    tried, best = [], baselines._best
-
-    def spy(recording, candidates):
-        tried.append({(one.layer + 1, one.heads, one.sign, size) for one, size in candidates})
-        return best(recording, candidates)
-
-    monkeypatch.setattr(baselines, "_best", spy)
-    paper.compare_baselines(tiny.model(n_layer=4), task, **SIZES)
-    repe, grid, random = tried
+def test_each_baseline_tries_the_configurations_that_it_is_said_to(task):
+    recording = nl.record(tiny.model(n_layer=4), task[:12])
+    repe, grid, random = (
+        {(one.layer + 1, one.heads, one.sign, one.magnitude) for one in trials[1:].itertuples()}
+        for method in choose_methods(["repe", "repe-grid", "random-search"]).values()
+        for trials in [method.fit(recording).trials]
+    )
     assert repe == {(2, (0, 1, 2, 3), sign, 5.0) for sign in (1, -1)}
     assert repe < grid
     assert len(grid) == 4 * 2 * 6
@@ -104,7 +125,7 @@ def test_each_baseline_tries_the_configurations_that_it_is_said_to(task, monkeyp
 
 
 def test_weight_ratios_are_the_rankings_that_discover_gives(model, task, ablations):
-    (train, _), _ = divide(task, folds=2, **SIZES)
+    (train, _), _ = two_train_sets(task)
     table = ablations.weight_ratios.query("fold == 0").set_index("lens_weight")
     assert len(table) == 7
     for weight in (0.2, 0.8):
@@ -120,7 +141,7 @@ def test_ablations_survive_saving(ablations, tmp_path):
 def test_the_interval_over_runs_is_scipys(percents):
     gains = np.array(percents) / 100 - 0.5
     runs = pd.DataFrame({"method": "m", "unsteered": 0.5, "accuracy": gains + 0.5, "p": 0.01})
-    (row,) = summarise_runs(runs).itertuples()
+    (row,) = summarise_runs(runs.assign(top_is_label=1.0)).itertuples()
     expected = stats.ttest_1samp(gains, 0).confidence_interval()
     assert (row.low, row.high) == pytest.approx(tuple(expected))
     assert row.improved == row.significant == sum(p > 50 for p in percents)
@@ -147,8 +168,47 @@ def test_washout_is_linear_in_small_sizes_and_restores_the_weights(model, task, 
     small, larger = table.loc["0.1%"], table.loc["1%"]
     assert small["size"] == pytest.approx(1e-3)
     assert larger["weight_shift"] / small["weight_shift"] == pytest.approx(10, rel=0.1)
-    assert table.loc["full", "by_size"] == 1
-    np.testing.assert_allclose(table["attenuation"], table["by_size"] * table["by_route"])
+
+
+def test_washouts_measures_are_those_of_plain_passes(task):
+    model, (train, rest) = tiny.model(), task.split(12)
+    held_out, steering = rest.balanced(16), nl.discover(model, train).steering
+    row = (
+        paper.measure_washout(model, task, sizes=[0.01], **SIZES)
+        .to_frame()
+        .set_index("update")
+        .loc["1%"]
+    )
+    net, block, seen = as_network(model), steering.layer - 1, []
+    next_norm = model.ln_final if steering.layer == 3 else model.blocks[steering.layer].ln1
+
+    def margins(hooks=()):
+        seen.clear()
+        keep = next_norm.register_forward_hook(lambda _, x, y: seen.append([x[0][0, -1], y[0, -1]]))
+        with keep:
+            logits = tiny.label_logits(model, held_out, fwd_hooks=list(hooks))
+        return logits.diff()[:, 0], torch.stack([torch.stack(pair) for pair in seen])
+
+    plain, before = margins()
+    whole, part = (margins(steering.scaled(s).fwd_hooks())[0] for s in (1, row["share"]))
+    weight = washout._output_weight(net, block)
+    update = washout.weight_update(washout._mlp_activations(net, train, block), steering.vector, 4)
+    with washout._updated(weight, update * 0.01 * weight.norm() / update.norm()):
+        updated, after = margins()
+    whole, part, updated = (float((x - plain).abs().mean()) for x in (whole, part, updated))
+    raw, normalised = ((after - before).norm(dim=-1) / before.norm(dim=-1)).T
+    expected = [whole / updated, whole / part, part / updated, float((raw / normalised).median())]
+    measured = row[["attenuation", "by_size", "by_route", "by_norm"]].tolist()
+    assert measured == pytest.approx(expected, rel=1e-2)
+
+
+def test_a_norm_that_hides_a_change_shows_in_washout():
+    model = tiny.model()
+    before = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+    after = before + 0.01 * torch.eye(32)[3]
+    assert washout._shrinkage(as_network(model), 0, before, after) < 2
+    model.blocks[1].ln1.weight.data[3] = 0
+    assert washout._shrinkage(as_network(model), 0, before, after) > 3
 
 
 def test_an_interrupted_washout_restores_the_weights(model, task, monkeypatch):

@@ -1,0 +1,64 @@
+"""From a model and a few labelled examples to a steering."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from noir_lens.core.messages import NoirLensError
+from noir_lens.engine import Keep
+from noir_lens.engine.recording import Recording, check_trainable, record_keeping
+from noir_lens.methods.discoveries import Discovery
+from noir_lens.methods.interface import Method, choose_methods
+from noir_lens.model import as_network
+from noir_lens.tasks import copies
+from noir_lens.tasks.injections import with_injected_copies
+from noir_lens.tasks.task import Task
+
+
+def discover(
+    model: Any,
+    train: Task,
+    *,
+    method: str | Method = "deep-noir",
+    seed: int = 0,
+    harden: bool = False,
+    recording: Recording | None = None,
+    **settings: Any,
+) -> Discovery:
+    """Find the steering that makes the model answer `train` best.
+
+    `method="deep-noir"` finds a constant vector, and takes the `settings` of `DeepNoir`: `mask`,
+    `positions`, `rounds` and more. `method="relay"` finds an edit that depends on the input.
+    `harden=True` also fits on copies of the texts that ask for some label. A `recording` from
+    `record` saves the pass over `train`, and brings its own seed.
+    """
+    ((name, chosen),) = choose_methods([method], **settings).items()
+    return chosen.find(record_for(model, train, [chosen], seed, harden, recording), name)
+
+
+def record_for(
+    model: Any,
+    train: Task,
+    methods: Iterable[Method],
+    seed: int,
+    harden: bool = False,
+    given: Recording | None = None,
+) -> Recording:
+    """One recording that serves all the methods: a new one, or the `given` one once checked."""
+    check_trainable(train)
+    net = as_network(model)
+    needs = [method.needs(net.n_layers) for method in methods]
+    everywhere = any(need.everywhere for need in needs)
+    if given is not None:
+        given.check_fits(model, train)
+        if harden or everywhere > given.keep.everywhere:
+            raise NoirLensError(
+                "This recording lacks what harden=True or positions='all' needs; leave it out."
+            )
+        return given
+    keep = Keep(True, min(need.replay_from or 0 for need in needs), everywhere)
+    if not harden:
+        return record_keeping(net, train, keep, seed)
+    task, originals = with_injected_copies(model, train, seed)
+    recording = record_keeping(net, task, keep, seed)
+    return replace(recording, train=train, groups=copies.merged(recording.groups, originals))
