@@ -267,18 +267,23 @@ def _read_task(
 def _traces(
     net: Network, prompts: Prompts, steering: Steering | None, recording: Recording | None
 ) -> Iterator[tuple[list[int], Trace]]:
-    """Row numbers and their streams, under a steering if there is one, for at most one pass."""
+    """Row numbers and their streams, under a steering if there is one."""
     everyone = list(range(len(prompts.tokens)))
     if steering is None:
         yield from [(everyone, recording.trace)] if recording else traces(net, prompts, Keep())
-    elif not steering.reads_heads:
-        blank = Trace(torch.empty(len(everyone), 0, 0))
-        yield from traces(net, prompts, Keep(), edit=steering.edit(blank))
-    else:  # its edit depends on the unsteered pass, and changes only the last block
-        assert steering.layer == net.n_layers - 1
+    elif not steering.reads:
+        yield from traces(net, prompts, Keep(), edit=steering.edit(Trace(torch.empty(0, 0, 0))))
+    else:  # its edit depends on the unsteered pass
         for rows, trace in traces(net, steering.framed(prompts), steering.keep):
-            final = trace.what_if([steering.edit(trace)]).transpose(0, 1)
-            yield rows, Trace(torch.cat([trace.resid[:, :-1], final], 1))
+            edit = steering.edit(trace)
+            if min(steering.layers) >= net.n_layers - 1:  # only the final stream changes
+                final = trace.what_if([edit]).transpose(0, 1)
+                yield rows, Trace(torch.cat([trace.resid[:, :-1], final], 1))
+            else:
+                yield (
+                    rows,
+                    Trace.join(traces(net, prompts.take(rows), Keep(), edit=edit), len(rows)),
+                )
 
 
 def _draws(targets: np.ndarray) -> Int[np.ndarray, "draw example"]:

@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from noir_lens.core.messages import NoirLensError
 from noir_lens.model.network import on_zero_heads
+from noir_lens.model.scopes import confined
 from noir_lens.model.steerable import Hook, Steerable, on_output
 
 _ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
@@ -66,4 +67,4 @@ def _on_input(module: nn.Module, hook: Hook) -> RemovableHandle:
             return (replacement, *args[1:]), kwargs
         return args, kwargs | {"hidden_states": replacement}
 
-    return module.register_forward_pre_hook(call, with_kwargs=True)
+    return module.register_forward_pre_hook(confined(call), with_kwargs=True)

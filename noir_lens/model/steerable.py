@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from threading import get_ident
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from noir_lens.model.scopes import Scoped, confined, nothing, own_pass, uncompiled
 
 Hook = Callable[[Tensor], Tensor | None]
 """Given an activation, returns its replacement, or `None` to leave it."""
@@ -71,31 +74,33 @@ class Steerable(ABC):
 
     def user_hooks(self) -> list[int]:
         """The ids of the hooks that the user, or an `apply` of theirs, has put on the model."""
-        return [key for table in _hook_tables(self.modules()) for key in _user_hooks(table)]
+        with own_pass(self.model):
+            return [key for table in _hook_tables(self.modules()) for key in _user_hooks(table)]
 
     @contextmanager
     def without_user_hooks(self, within: nn.Module | None = None) -> Iterator[None]:
-        """Set the user's hooks aside, on one module or all, then put them back in their order."""
-        modules = self.modules() if within is None else list(within.modules())
-        with ExitStack() as stack:
-            for table in filter(_user_hooks, _hook_tables(modules)):
-                stack.callback(_restore, table, dict(table))
-                for key in _user_hooks(table):
-                    del table[key]
+        """Have this thread's calls skip the user's hooks for now, on one module or all."""
+        modules, thread = self.modules() if within is None else list(within.modules()), get_ident()
+        with own_pass(self.model), ExitStack() as stack:
+            for table in _hook_tables(modules):
+                for key, hook in _user_hooks(table).items():
+                    stack.callback(_replace, table, key, hook)
+                    _replace(table, key, Scoped(hook, lambda: get_ident() != thread))
             yield
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No dropout, gradients or inference mode for now; each module's mode is restored."""
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
-                vars(module)["training"] = False
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                vars(module)["training"] = True
+        """No dropout, gradients, inference mode or compiling for now, and one thread at a time."""
+        with own_pass(self.model), uncompiled():
+            training = [module for module in self.modules() if module.training]
+            try:
+                for module in training:
+                    vars(module)["training"] = False
+                with torch.inference_mode(False), torch.no_grad():
+                    yield
+            finally:
+                for module in training:
+                    vars(module)["training"] = True
 
 
 def on_output(module: nn.Module, hook: Hook) -> RemovableHandle:
@@ -107,16 +112,16 @@ def on_output(module: nn.Module, hook: Hook) -> RemovableHandle:
         replacement = hook(output[0])
         return None if replacement is None else (replacement, *output[1:])
 
-    return module.register_forward_hook(call)
+    return module.register_forward_hook(confined(call))
 
 
 @contextmanager
 def shadowed(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Give one object, and not its class, another attribute for now."""
+    """Give one object, and not its class, another method for now."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     try:
-        own[name] = replacement
+        own[name] = confined(replacement, getattr(owner, name))
         yield
     finally:
         own.pop(name, None)
@@ -131,12 +136,17 @@ def _hook_tables(modules: list[nn.Module]) -> list[dict[int, Any]]:
     return [table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table]
 
 
-def _user_hooks(table: dict[int, Any]) -> list[int]:
-    homes = {key: getattr(hook, "__module__", None) or "" for key, hook in table.items()}
-    return [key for key, home in homes.items() if not home.startswith(_PLUMBING)]
+def _user_hooks(table: dict[int, Any]) -> dict[int, Any]:
+    return {key: hook for key, hook in list(table.items()) if _is_users(hook)}
 
 
-def _restore(table: dict[int, Any], before: dict[int, Any]) -> None:
-    merged = before | dict(table)
-    table.clear()
-    table.update(merged)
+def _is_users(hook: Any) -> bool:
+    if isinstance(hook, Scoped):
+        return hook.scope()
+    home = getattr(hook, "__module__", None) or ""
+    return hook is not nothing and not home.startswith(_PLUMBING)
+
+
+def _replace(table: dict[int, Any], key: int, hook: Any) -> None:
+    if key in table:  # it may have been removed meanwhile
+        table[key] = hook

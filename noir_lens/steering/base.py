@@ -1,31 +1,47 @@
 """Steerings: edits to the residual stream, and putting them on a model."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, runtime_checkable
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-from torch.utils.hooks import RemovableHandle
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from noir_lens.core.messages import NoirLensError
 from noir_lens.core.result import Result
 from noir_lens.engine import Edit, Keep, Trace
 from noir_lens.model import Steerable, as_steerable
+from noir_lens.model.scopes import own_pass, root_of
 from noir_lens.model.signature import signature_of
-from noir_lens.steering.answer_positions import AnswerFinder, AnswerPositions
+from noir_lens.steering.answer_positions import AnswerPositions
+from noir_lens.steering.application import Application, entered_here, in_force
 from noir_lens.steering.origin import Origin
 from noir_lens.tasks.prompts import Prompts
 from noir_lens.tasks.task import checked_texts
 
-_applied: WeakKeyDictionary[Any, list["Steering"]] = WeakKeyDictionary()
+Views = Float[Tensor, "example view layer head d_head"]
+
+
+class Reads(NamedTuple):
+    """The heads that a steering reads, each averaged over a prompt in the ways of `VIEWS`."""
+
+    layers: tuple[int, ...]
+    """All are below the layers that it edits."""
+    frame: tuple[int, int]
+    """How many tokens of the template come before the text, and how many after."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Steering(Result):
-    """What Deep Noir's constant vectors and the relay have in common."""
+    """An edit to the residual stream, written as what it adds given what it reads.
+
+    A subclass gives `layers`, `additions` and `_scaled`, and `reads` if it has any. `edit`, for
+    replay, and `apply`, for a live model, supply the reads.
+    """
 
     origin: Origin
     relative_norm: float
@@ -35,21 +51,41 @@ class Steering(Result):
     method: str
     """The name of the method that made it."""
 
-    reads_heads: ClassVar[bool] = False
-
     @property
     @abstractmethod
+    def layers(self) -> tuple[int, ...]:
+        """The layers whose input is edited; the number of layers means the final stream."""
+
+    @property
+    def reads(self) -> Reads | None:
+        return None
+
+    @property
+    def everywhere(self) -> bool:
+        """Whether every position is edited. Only a steering that reads nothing can do so."""
+        return False
+
+    @abstractmethod
+    def additions(self, views: Views | None) -> dict[int, Tensor]:
+        """What is added at each of `layers`: one vector, or one for each example.
+
+        `views` is in float32 on the CPU. It holds the layers of `reads`; the others may be zero.
+        """
+
+    @property
     def layer(self) -> int:
-        """The layer whose input is edited; the number of layers means the final stream."""
+        return self.layers[0]
 
     @property
     def keep(self) -> Keep:
         """What a trace must have kept for `edit` to be replayed on it."""
-        return Keep(heads=self.reads_heads, replay_from=self.layer)
+        return Keep(
+            heads=bool(self.reads), replay_from=min(self.layers), everywhere=self.everywhere
+        )
 
-    @abstractmethod
     def edit(self, trace: Trace) -> Edit:
         """What this steering does to the prompts of an unsteered trace."""
+        return Edit(self.additions(trace.views if self.reads else None), everywhere=self.everywhere)
 
     def scaled(self, scale: float) -> "Steering":
         """This steering with its whole edit multiplied, so that scale 0 changes nothing."""
@@ -60,10 +96,6 @@ class Steering(Result):
     @abstractmethod
     def _scaled(self, scale: float) -> "Steering":
         """The same, with `relative_norm` left as it is."""
-
-    @abstractmethod
-    def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
-        """Put hooks on a model that do what `edit` describes."""
 
     @property
     def hook_name(self) -> str:
@@ -79,16 +111,14 @@ class Steering(Result):
     ) -> Iterator[Any]:
         """Steer every call and `generate` of a model, TransformerLens or plain Hugging Face.
 
-        The answer position is each prompt's last real token by the call's attention mask, unless
-        `answer_positions` says otherwise. `strict=False` allows other weights of the same shape.
+        The answer position is each prompt's last real token, unless `answer_positions` says
+        otherwise. `strict=False` allows other weights of the same shape.
         """
-        net = as_steerable(model)
-        self.check_fits(net, strict)
-        with AnswerFinder(answer_positions).following(net) as finder, ExitStack() as hooks:
-            for handle in self._hook(net, finder):
-                hooks.enter_context(handle)
-            applied_to(model).append(self)
-            hooks.callback(applied_to(model).remove, self)
+        inner = getattr(model, "_orig_mod", model)  # of what torch.compile returns
+        self._check_not_among([one.steering for one in entered_here(root_of(inner))])
+        net = as_steerable(inner)
+        self._check_model(net, strict)
+        with Application(self, net, answer_positions).running():
             yield model
 
     def tokens(self, tokenizer: Any, texts: Iterable[Any]) -> list[list[int]]:
@@ -101,13 +131,19 @@ class Steering(Result):
 
     def framed(self, prompts: Prompts) -> Prompts:
         """The prompts, divided into text and template as `apply` would divide them."""
-        return prompts
+        return replace(prompts, frame=self.reads.frame) if self.reads else prompts
 
     def check_fits(self, net: Steerable, strict: bool = True) -> None:
-        if self in applied_to(net.model):
+        self._check_not_among(applied_to(net.model))
+        self._check_model(net, strict)
+
+    def _check_not_among(self, applied: Sequence["Steering"]) -> None:
+        if any(_same(self, other) for other in applied):
             raise NoirLensError(
                 "This steering is applied already, and would count twice; leave its `with` block."
             )
+
+    def _check_model(self, net: Steerable, strict: bool) -> None:
         theirs = signature_of(net, (ours := self.origin.signature).labels)
         found = f"This steering was found on {self.origin.model}, and this model, {net.name},"
         if ours.shape != theirs.shape:
@@ -117,7 +153,7 @@ class Steering(Result):
                 f"{found} has other weights (another checkpoint, a fine-tune or a quantisation); "
                 "run discover on it, or pass strict=False to transfer on purpose."
             )
-        if strict and self.reads_heads and not ours.same_heads(theirs):
+        if strict and self.reads and not ours.same_heads(theirs):
             raise NoirLensError(
                 f"{found} has its weights processed or rounded differently, which shifts the "
                 "hook_z that the relay reads; load it as before, or run discover on it."
@@ -152,5 +188,18 @@ def steering_of(found: Any) -> Steering:
 
 
 def applied_to(model: Any) -> list[Steering]:
-    """The steerings in whose `apply` the model now is."""
-    return _applied.setdefault(model, [])
+    """The steerings whose `apply` steers the passes that noir-lens would run here."""
+    with own_pass(model):
+        return [one.steering for one in in_force(root_of(model))]
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    """Whether two steerings, or parts of them, hold the same values, wherever they were found."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_same(ours[key], theirs[key]) for key in ours)
+    if is_dataclass(ours) and type(ours) is type(theirs):
+        names = [field.name for field in fields(ours) if field.name != "origin"]
+        return all(_same(getattr(ours, name), getattr(theirs, name)) for name in names)
+    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+        return torch.equal(ours.cpu(), theirs.cpu())
+    return np.array_equal(ours, theirs)

@@ -1,6 +1,6 @@
 """Steerings that add the same vectors whatever the input."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,14 +10,12 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from noir_lens import plots
-from noir_lens.engine import Edit, Keep, Trace
 from noir_lens.engine.recording import Recording
-from noir_lens.model import Steerable
-from noir_lens.steering.answer_positions import AnswerFinder, AnswerPositions
-from noir_lens.steering.base import Steering
+from noir_lens.model.calls import call_around_hook
+from noir_lens.steering.answer_positions import AnswerPositions, Answers
+from noir_lens.steering.base import Steering, Views
 from noir_lens.steering.origin import Origin
 
 
@@ -31,36 +29,39 @@ class ConstantSteering(Steering, tag="constant-steering"):
     method: str = "deep-noir"
 
     @property
-    def layer(self) -> int:
-        return next(iter(self.vectors))
+    def layers(self) -> tuple[int, ...]:
+        return tuple(self.vectors)
+
+    @property
+    def everywhere(self) -> bool:
+        return self.positions == "all"
+
+    def additions(self, views: Views | None) -> dict[int, Tensor]:
+        return self.vectors
 
     @property
     def vector(self) -> Float[Tensor, " d_model"]:
         """What is added at `hook_name`. After several rounds, `vectors` has the others too."""
         return self.vectors[self.layer]
 
-    @property
-    def keep(self) -> Keep:
-        return Keep(replay_from=min(self.vectors), everywhere=self.positions == "all")
-
-    def edit(self, trace: Trace) -> Edit:
-        return Edit(self.vectors, everywhere=self.positions == "all")
-
     def fwd_hooks(
         self, answer_positions: AnswerPositions = None
     ) -> list[tuple[str, Callable[..., Tensor]]]:
-        """Hooks for `run_with_hooks`. They see no mask, so the answer is the last position."""
-        finder = AnswerFinder(answer_positions)
-        return [
-            (self._hook_name(layer), partial(self._add, vector, finder))
-            for layer, vector in self.vectors.items()
-        ]
+        """Hooks for `run_with_hooks`. Unlike `apply`, they cannot mask padding on the left."""
+
+        def add(vector: Tensor, stream: Tensor, hook: Any = None) -> Tensor:
+            if self.everywhere:
+                return stream + vector.to(stream)
+            answers = Answers.of(call_around_hook(), stream, answer_positions)
+            return answers.add(stream, vector.to(stream))
+
+        return [(self._hook_name(layer), partial(add, v)) for layer, v in self.vectors.items()]
 
     def summary(self) -> str:
         if not self.relative_norm:
             return f"no change to {self.origin.model}."
         names = ", ".join(map(self._hook_name, self.vectors))
-        where = "every position" if self.positions == "all" else "the answer position"
+        where = "every position" if self.everywhere else "the answer position"
         return (
             f"adds a vector to {self.origin.model} at {names}, at {where}; "
             f"its norm is {self.relative_norm:.2f} of the stream's."
@@ -76,18 +77,6 @@ class ConstantSteering(Steering, tag="constant-steering"):
 
     def _scaled(self, scale: float) -> "Steering":
         return replace(self, vectors={layer: scale * v for layer, v in self.vectors.items()})
-
-    def _hook(self, net: Steerable, finder: AnswerFinder) -> Iterator[RemovableHandle]:
-        for layer, vector in self.vectors.items():
-            yield net.on_stream(layer, partial(self._add, vector, finder))
-
-    def _add(
-        self, vector: Tensor, finder: AnswerFinder, stream: Tensor, hook: Any = None
-    ) -> Tensor:
-        if self.positions == "all":
-            return stream + vector.to(stream)
-        answer, _ = finder.locate(stream)
-        return stream + answer[..., None] * vector.to(stream)
 
 
 def constant_steering(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -15,9 +15,9 @@ from noir_lens.engine import VIEWS
 from noir_lens.engine.recording import Recording
 
 _READS = 64
-_RANK_DECAY = 24.0  # a read's weight falls by a factor of e over this many ranks
+_RANK_DECAY = 24.0
+_HALF_SCORE = 0.2
 _STRENGTH = 0.7
-_HALF_SCORE = 0.2  # the length of the probe's output at which the score's is a half
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,34 +29,28 @@ class Reader(Saved, tag="relay-reader"):
     weights: Float[Tensor, "read d_head label"]
     intercept: Float[Tensor, " label"]
     errors: Float[Tensor, " read"]
+    views: tuple[str, ...] = ("answer", "text", "question", "end")
+    """The names of the views that `places` counts."""
+    half_score: float = 0.2
+    """The length of the probe's output at which the score's is a half."""
+    rank_decay: float = 24.0
+    """A read's weight in the fit falls by a factor of e over this many ranks."""
 
     def score(
         self, views: Float[Tensor, "example view layer head d_head"]
     ) -> Float[Tensor, "example label"]:
+        """Steep near a tie, so that a small edit decides close cases, and bounded, so that no
+        input gets a large one."""
         view, layer, head = self.places.T
-        return self.finish(einsum(views[:, view, layer, head], self.weights, "b r d, r d k -> b k"))
-
-    def finish(self, total: Float[Tensor, "example label"]) -> Float[Tensor, "example label"]:
-        """From the sum of the reads to the score: steep near a tie, so that a small edit decides
-        close cases, and bounded, so that no input gets a large one."""
-        raw = total + self.intercept.to(total)
-        return raw / (_HALF_SCORE + raw.norm(dim=-1, keepdim=True))
+        view = torch.tensor([VIEWS.index(name) for name in self.views])[view]
+        raw = views[:, view, layer, head].flatten(1) @ self.weights.flatten(0, 1) + self.intercept
+        return raw / (self.half_score + raw.norm(dim=-1, keepdim=True))
 
     def to_frame(self) -> pd.DataFrame:
         view, layer, head = self.places.T.numpy()
-        columns = {"layer": layer, "head": head, "view": [VIEWS[i] for i in view]}
-        weights = _rank_weights(len(view)).numpy()
+        columns = {"layer": layer, "head": head, "view": [self.views[i] for i in view]}
+        weights = _rank_weights(len(view), self.rank_decay).numpy()
         return pd.DataFrame(columns | {"weight": weights, "error": self.errors.numpy()})
-
-    def by_layer(self, n_heads: int) -> dict[int, Float[Tensor, "head_d_head view_label"]]:
-        """The weights as one matrix for each layer that is read."""
-        view, layer, head = self.places.T
-        layers, index = layer.unique(return_inverse=True)
-        dense = torch.zeros(len(layers), len(VIEWS), n_heads, *self.weights.shape[1:])
-        dense[index, view, head] = self.weights
-        return dict(
-            zip(layers.tolist(), rearrange(dense, "l v h d k -> l (h d) (v k)"), strict=True)
-        )
 
 
 def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, "example label"]]:
@@ -81,14 +75,16 @@ def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, 
         # A head that is good in its other views too is less likely to be good here by luck.
         by_view = errors.view(len(VIEWS), -1)
         best = (by_view + by_view.mean(0) / 2).flatten().argsort(stable=True)[:_READS]
-        emphasis = _rank_weights(len(best)).sqrt()[:, None, None]
+        emphasis = _rank_weights(len(best), _RANK_DECAY).sqrt()[:, None, None]
         joined = rearrange(features[best][:, rows] * emphasis, "read example d -> example (read d)")
         ridge = fit_ridge(joined, targets[rows], n_labels, _STRENGTH)
         weights = (
             ridge.weights.unflatten(0, (len(best), -1)) * emphasis * standardise.scale[best].mT
         )
         intercept = ridge.intercept[0] - (standardise.mean[best] @ weights).sum((0, 1))
-        return Reader(places[best], weights, intercept, errors[best])
+        return Reader(
+            places[best], weights, intercept, errors[best], VIEWS, _HALF_SCORE, _RANK_DECAY
+        )
 
     unseen = torch.empty(len(targets), n_labels)
     for fold in np.unique(folds):
@@ -96,5 +92,5 @@ def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, 
     return fit(np.arange(len(targets))), unseen
 
 
-def _rank_weights(count: int) -> Float[Tensor, " read"]:
-    return torch.softmax(-torch.arange(count) / _RANK_DECAY, 0)
+def _rank_weights(count: int, decay: float) -> Float[Tensor, " read"]:
+    return torch.softmax(-torch.arange(count) / decay, 0)
