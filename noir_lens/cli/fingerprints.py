@@ -6,7 +6,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import noir_lens as nl
-from noir_lens.cli.options import DataOptions, ModelOptions, OutputOptions, Seed, TrainSize, command
+from noir_lens.cli.options import (
+    DataOptions,
+    ModelOptions,
+    OutputOptions,
+    Seed,
+    TrainSize,
+    command,
+    parse_template,
+)
 from noir_lens.cli.output import show
 
 
@@ -34,7 +42,7 @@ def fingerprint(
     folder = output.folder(
         task.name, {"fingerprint": "fingerprint.safetensors", "figure": "fingerprint.html"}
     )
-    templates = other_template and [one.replace("\\n", "\n") for one in other_template]
+    templates = other_template and list(map(parse_template, other_template))
     options: dict[str, Any] = {"templates": templates, "seeds": seeds, "train_size": train_size}
     options |= {"magnitude": magnitude, "seed": seed}
     plan(task, **options)  # a mistake in these should not wait for the model

@@ -1,5 +1,7 @@
 """Options that several commands share, and the objects that they describe."""
 
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
@@ -28,18 +30,40 @@ TrainSize = Annotated[int, Option(help="Class-balanced examples to train on.")]
 MaxHeldOut = Annotated[int, Option(help="Score at most this many examples, balanced by class.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result in that place.")]
-TextColumn = Annotated[str | None, Option(help="The column of texts: a name, or a number from 0.")]
 
 
 @dataclass(frozen=True)
-class DataOptions:
+class SourceOptions:
     data: Annotated[str, Argument(help="A file or folder, hf:NAME, or built-in spam or sentiment.")]
-    text: TextColumn = None
+    text: Annotated[str | None, Option(help="The column of texts: a name, or a number from 0.")] = (
+        None
+    )
+    sep: Annotated[str | None, Option(help="Between columns: a character, tab, or none.")] = None
+    encoding: Annotated[str | None, Option(help="The file's encoding, such as cp1250.")] = None
+    header: Annotated[bool | None, Option(help="Whether a row names the columns.")] = None
+    header_row: Annotated[int | None, Option(min=0, help="That row's number, from 0.")] = None
+    sheet: Annotated[str | None, Option(help="A sheet's name, or its number from 0.")] = None
+
+    def reading(self) -> dict[str, Any]:
+        header = self.header if self.header_row is None else self.header_row
+        plain = {name: getattr(self, name) for name in ("text", "sep", "encoding", "sheet")}
+        return plain | {"header": header}
+
+
+@dataclass(frozen=True)
+class DataOptions(SourceOptions):
     label: Annotated[str | None, Option(help="The column of labels.")] = None
-    label_map: Annotated[str | None, Option(help="Words for labels: 0=negative,1=positive")] = None
-    template: Annotated[
-        str | None, Option(help="The prompt, with {text} in it. \\n is a new line.")
+    label_map: Annotated[
+        str | None, Option(help="Words for labels: 0=negative,1=positive. -1= drops that label.")
     ] = None
+    template: Annotated[
+        str | None,
+        Option(
+            help="The prompt, with {text} or the names of columns in braces. \\n is a new line. "
+            "Or chat messages, as JSON."
+        ),
+    ] = None
+    template_file: Annotated[Path | None, Option(help="A file that holds the template.")] = None
     chat: Annotated[bool | None, Option(help="Put the prompt in the model's chat format.")] = None
     prepend_bos: Annotated[
         bool | None, Option(help="Start with the BOS token.  [default: as the model's]")
@@ -50,26 +74,41 @@ class DataOptions:
         from noir_lens.readers import load_task
 
         given = {
-            "template": self.template and self.template.replace("\\n", "\n"),
+            "template": self._template(),
             "chat": self.chat,
             "prepend_bos": self.prepend_bos,
             "max_text_tokens": self.max_text_tokens,
         }
         options = task_options | {name: value for name, value in given.items() if value is not None}
-        columns: dict[str, Any] = {"text": self.text, "label": self.label}
-        return load_task(self.data, label_map=self._label_map(), **columns, **options)
+        options |= self.reading()
+        return load_task(self.data, label=self.label, label_map=self._label_map(), **options)
 
-    def _label_map(self) -> dict[str, str] | None:
+    def _template(self) -> Any:
+        from noir_lens.readers.files import read_texts
+
+        if self.template_file is None:
+            return self.template and parse_template(self.template)
+        if self.template is not None:
+            raise NoirLensError("There are two templates; give --template or --template-file.")
+        try:
+            (content,) = read_texts([self.template_file.expanduser()])
+        except OSError as error:
+            raise NoirLensError(
+                f"Cannot read {self.template_file} ({error.strerror}); check the path."
+            ) from error
+        return parse_template(content.removesuffix("\n"), typed=False)
+
+    def _label_map(self) -> dict[str, str | None] | None:
         if self.label_map is None:
             return None
         pairs = [
             [side.strip() for side in pair.split("=", 1)] for pair in self.label_map.split(",")
         ]
-        if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        if not all(len(pair) == 2 and pair[0] for pair in pairs):
             raise NoirLensError(
                 f"Cannot read --label-map {self.label_map!r}; write it as 0=negative,1=positive."
             )
-        return dict(pairs)  # type: ignore[arg-type]
+        return {label: word or None for label, word in pairs}
 
 
 @dataclass(frozen=True)
@@ -105,6 +144,19 @@ class OutputOptions:
 
     def folder(self, name: str, files: dict[str, str], *reads: str | Path | None) -> RunFolder:
         return RunFolder(self.out, name, files, self.overwrite, reads)
+
+
+def parse_template(text: str, typed: bool = True) -> Any:
+    """Chat messages if this is a JSON list of objects. In a `typed` prompt, `\\n` is a new line."""
+    if not re.match(r"""\s*\[\s*\{\s*["']""", text):
+        return text.replace("\\n", "\n") if typed else text
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        raise NoirLensError(
+            f"The template's messages are not valid JSON ({error}); write them as "
+            '[{"role": "user", "content": "Review: {text}"}].'
+        ) from error
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,7 @@ from noir_lens.cli.options import (
     DataOptions,
     ModelOptions,
     Overwrite,
-    TextColumn,
+    SourceOptions,
     command,
 )
 from noir_lens.cli.output import show
@@ -61,9 +61,8 @@ def evaluate(
 @command
 def predict(
     steering: SavedSteering,
-    data: Annotated[str, Argument(help="A file of texts.")],
+    data: SourceOptions,
     model: ModelOptions,
-    text: TextColumn = None,
     strict: Strict = True,
     out: Annotated[
         Path | None, Option(help="A .csv, .tsv or .jsonl file.  [default: CSV on stdout]")
@@ -71,21 +70,25 @@ def predict(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Label texts with a saved steering, with calibrated probabilities."""
+    """Add a saved steering's label, and calibrated probabilities, to each row."""
     import pandas as pd
 
-    from noir_lens.readers import load_texts
+    from noir_lens.readers import load_rows
     from noir_lens.steering.base import steering_of
-    from noir_lens.tables import table_text, write_table
+    from noir_lens.steering.prediction import label_rows
+    from noir_lens.tables import encodable, table_text, write_table
 
-    saved, texts = steering_of(nl.load(steering)), load_texts(data, text=text)
+    saved = steering_of(nl.load(steering))
     if out:
-        check_file(out, overwrite, [data, steering])
+        check_file(out, overwrite, [data.data, steering])
         table_text(pd.DataFrame(), out)  # an unknown suffix should not wait for the model
-    table = nl.predict(model.load(saved.origin.model), texts, saved, strict=strict)
+    table, texts = load_rows(data.data, saved.origin.format.template, **data.reading())
+    if not any(texts):
+        raise NoirLensError("Every row lacks a text; check the data and the choice of columns.")
+    table = label_rows(model.load(saved.origin.model), table, texts, saved, strict=strict)
     files = {"predictions": write_table(table, out)} if out else {}
     if out or as_json:
-        rows = table if as_json else table["label"].value_counts().reset_index()
-        show(as_json, f"Labelled {len(table)} texts.", rows, files)
+        rows = encodable(table) if as_json else table["label"].value_counts().reset_index()
+        show(as_json, f"Labelled {table['label'].count()} of {len(table)} rows.", rows, files)
     else:
         print(table_text(table), end="")

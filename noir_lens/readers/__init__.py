@@ -6,12 +6,14 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from noir_lens.core.messages import NoirLensError, check_choice, notify
-from noir_lens.readers.cells import column_texts
-from noir_lens.readers.columns import choose_text, choose_text_and_label
+from noir_lens.readers.columns import Column, choose_columns, roles, texts_of
 from noir_lens.readers.labels import label_words
-from noir_lens.readers.sources import read_table, source_name
+from noir_lens.readers.sources import Reader, source_name
 from noir_lens.tasks.task import Task, checked_texts
+from noir_lens.tasks.templates import Template
 
 __all__ = ["BUILT_IN_TEMPLATES", "load_task", "load_texts"]
 
@@ -24,15 +26,21 @@ BUILT_IN_TEMPLATES = {
 def load_task(
     source: Any,
     *,
-    text: str | int | None = None,
-    label: str | int | None = None,
+    text: Column = None,
+    label: Column = None,
     label_map: Mapping[Any, Any] | None = None,
+    sep: str | None = None,
+    encoding: str | None = None,
+    header: bool | int | None = None,
+    sheet: str | int | None = None,
     **task_options: Any,
 ) -> Task:
     """The labelled texts in a file, a folder, a DataFrame, a data set, `hf:NAME` or a built-in.
 
     `text` and `label` give columns by name or by number, from 0, and are inferred if left out.
-    `label_map` turns labels into the words to answer. Other keywords go to `Task`.
+    Any other field of the `template` is filled from the column of its name.
+    `label_map` turns labels into the words to answer, or into `None` to drop their rows. `sep`,
+    `encoding`, `header` and `sheet` settle how a file is read. Other keywords go to `Task`.
     """
     options: dict[str, Any] = {"name": source_name(source)}
     if _is_built_in(source) and not label_map:
@@ -43,19 +51,36 @@ def load_task(
         check_choice("option", option, list(signature(Task).parameters)[2:])
     classes = tuple(map(str, options.pop("classes", ())))
 
-    table = read_table(_located(source))
-    texts, labels = map(column_texts, choose_text_and_label(table, text, label))
-    labels = [label if text else "" for text, label in zip(texts, labels, strict=True)]
-    words = label_words(labels, label_map or {}, classes, str(options.get("template", "")))
-    texts, words = _complete_rows(texts, words)
-    return Task(texts, words, classes=classes or None, **options)
+    told = roles(options.get("template"), text) | {"label": label}
+    reader = Reader(told, sep, encoding, header, sheet)
+    with reader.hinting():
+        columns = choose_columns(reader.table(_located(source)), told)
+        labels, texts = columns.pop("label"), texts_of(columns)
+        labels = [label if text else "" for text, label in zip(texts, labels, strict=True)]
+        words = label_words(labels, label_map or {}, classes, str(options.get("template", "")))
+        texts = _kept(texts, words, "a text or a label")
+        return Task(texts, filter(None, words), classes=classes or None, **options)
 
 
-def load_texts(source: Any, *, text: str | int | None = None) -> list[str]:
-    """The texts in any source that `load_task` reads, or in a file with one text per line."""
-    table = read_table(_located(source), allow_lines=text is None)
-    (texts,) = _complete_rows(column_texts(choose_text(table, text)))
-    return list(checked_texts(texts))
+def load_texts(source: Any, *, text: Column = None, **reading: Any) -> list[str]:
+    """The texts in any source that `load_task` reads, or in a file with one text per line.
+
+    `sep`, `encoding`, `header` and `sheet` are as in `load_task`. Empty texts are left out.
+    """
+    _, texts = load_rows(source, None, text, **reading)
+    return list(checked_texts(_kept(texts, texts, "a text")))
+
+
+def load_rows(
+    source: Any, template: Template | None, text: Column, **reading: Any
+) -> tuple[pd.DataFrame, list[str]]:
+    """A source's whole table, and the text of each of its rows, which may be empty."""
+    for option in reading:
+        check_choice("option", option, ("sep", "encoding", "header", "sheet"))
+    reader = Reader(told := roles(template, text), **reading)
+    with reader.hinting():
+        table = reader.table(_located(source))
+        return table, texts_of(choose_columns(table, told))
 
 
 def _is_built_in(source: Any) -> bool:
@@ -70,12 +95,10 @@ def _located(source: Any) -> Any:
     return Path(__file__).parents[1] / "data" / f"{source}.csv"
 
 
-def _complete_rows(*columns: list[str]) -> list[list[str]]:
-    """The columns without the rows in which any of them is empty. Says how many those were."""
-    complete = list(map(all, zip(*columns, strict=True)))
-    needed = "a text" if len(columns) == 1 else "a text or a label"
-    if not any(complete):
-        raise NoirLensError(f"Every row lacks {needed}; check the data and the choice of columns.")
-    if skipped := complete.count(False):
-        notify(f"Skipped {skipped} row(s) without {needed}.")
-    return [list(compress(column, complete)) for column in columns]
+def _kept(texts: list[str], needed: list[str], what: str) -> list[str]:
+    """The texts of the rows that have what is `needed`. Says how many do not."""
+    if not (kept := list(compress(texts, needed))):
+        raise NoirLensError(f"Every row lacks {what}; check the data and the choice of columns.")
+    if skipped := len(texts) - len(kept):
+        notify(f"Skipped {skipped} row(s) without {what}.")
+    return kept

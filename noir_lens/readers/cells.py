@@ -2,15 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from noir_lens.core.messages import NoirLensError
-
-_NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|\.\d+)(e[+-]?\d{1,2})?")
+is_number = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|\.\d+)(e[+-]?\d{1,2})?").fullmatch
 
 
 def cell_text(cell: Any) -> str:
@@ -18,13 +15,11 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, bytes):
         cell = cell.decode(errors="replace")
     if isinstance(cell, str):
-        # JSON can hold half of an emoji, which tokenizers refuse.
-        return (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip()
+        return cell.strip()
     if pd.api.types.is_scalar(cell) and pd.isna(cell):
         return ""
-    if isinstance(cell, float | np.floating) and float(cell).is_integer():
-        return str(int(cell))
-    return str(cell)
+    is_whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
+    return str(int(cell) if is_whole else cell)
 
 
 def cell_key(cell: Any) -> str:
@@ -33,18 +28,3 @@ def cell_key(cell: Any) -> str:
     key = " ".join(plain.casefold().split())
     key = key.removesuffix(".") or key
     return cell_text(float(key.replace(",", "."))) if is_number(key) else key
-
-
-def is_number(key: str) -> bool:
-    return _NUMBER.fullmatch(key) is not None
-
-
-def column_texts(column: pd.Series) -> list[str]:
-    """`cell_text` of each cell, in a column that has to hold single values."""
-    cells = column.tolist()
-    if any(issubclass(kind, Mapping | list | tuple | np.ndarray) for kind in set(map(type, cells))):
-        raise NoirLensError(
-            f"The column {column.name!r} holds lists or objects; "
-            "give each row one text and one label, or choose another column."
-        )
-    return list(map(cell_text, cells))

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,120 +11,114 @@ import clevercsv
 from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, notify
 from noir_lens.readers.cells import cell_key
-from noir_lens.readers.columns import TEXT_NAMES, USUAL_NAMES
+from noir_lens.readers.columns import TEXT_NAMES
+from noir_lens.readers.headers import is_usual_name
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\0"
-_SAMPLE_LINES = 200
-_SAMPLE_CHARACTERS = 50_000
-_EXCEL_HINT = re.compile(r"\Asep=.\n")
-_QUOTED_CELL = re.compile(rf'"(?<![^{_SEPARATORS}\n ]")(?:[^"]++|"")*+"(?![^{_SEPARATORS}\n])')
-_LABEL_THEN_SPACE = re.compile(rf"([+-]?\d+|__label__\S+) +[^{_SEPARATORS} ][^\t]*")
-
-
-def is_plain_lines(text: str, path: Path) -> bool:
-    """Whether this is one text per line, in which commas and quotes are only punctuation."""
-    lines = _first_lines(text)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        # Whatever the suffix claims, commas with a space after each are those of prose.
-        tabular = sum(bool(re.search(r',[^ ]|, "|,$|[;\t|]', line)) for line in lines)
-        if 2 * tabular > len(lines) or any(line.startswith('"') for line in lines):
-            return False
-    return not _names_columns(lines[0]) and 2 * sum("\t" in line for line in lines) <= len(lines)
+_MARKS = ",;\t|"
+_NONE = "\udc00"  # Half of a character, which no text holds.
+_SPELLED = {"none": _NONE, "tab": "\t", "\\t": "\t"}
+_QUOTED_CELL = re.compile(rf'"(?<![^{_MARKS}\n ]")(?:[^"]++|"")*+"(?![^{_MARKS}\n])')
+# Commas and semicolons as prose has them, unless they follow a row's number.
+_PUNCTUATION = re.compile(r"^(\d+[,;] )|[,;](?= )|(?<=\d),(?=\d{3}\b)")
+_FIELD_LIMIT = threading.Lock()
 
 
-def split_rows(text: str, path: Path) -> list[list[str]]:
+def first_line_names(text: str) -> list[bool]:
+    """For each cell of the first line, whether it is a usual name for a column."""
+    cells = re.split(f"[{_MARKS}]", text[:1000].strip().partition("\n")[0])
+    return [bool(is_usual_name(cell.strip('" '))) for cell in cells]
+
+
+def split_rows(text: str, path: Path, sep: str | None, labelled: bool) -> list[list[str]]:
     """The rows, empty ones included. A row that could be misread is refused by its line number."""
-    text = _EXCEL_HINT.sub("", text)
-    separator = _separator(text, path)
+    text = re.sub(r"\Asep=.\n", "", text)  # Excel's hint
+    separator = _separator(text, path, labelled) if sep is None else _SPELLED.get(sep, sep)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise NoirLensError(f"sep={sep!r} will not do; give one character, 'tab' or 'none'.")
     lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
-    records = list(_records(lines, separator))
-    plain = [cells for span, cells in records if cells and len(span) == 1]
-    looks_like_row = _RowLikeness(plain)
+    with _FIELD_LIMIT:  # The limit is the whole process's, so it is put back.
+        usual = csv.field_size_limit(limits.MAX_FILE_BYTES)
+        try:
+            records = list(_records(lines, separator))
+        finally:
+            csv.field_size_limit(usual)
+    sound = [cells for n_lines, cells in records[:10_000] if cells and n_lines == 1]
+    values = ((len(row), i, cell.strip()) for row in sound for i, cell in enumerate(row))
+    seen = {value for value in values if value[2].strip('"')}
 
-    rows, n_stray = [], 0
-    for span, cells in records:
-        # Two stray quotes, lines apart, would otherwise make one text of the rows between them.
-        apart = (lines[i].split(separator) for i in span if lines[i].strip())
-        if cells is not None and (len(span) == 1 or not all(map(looks_like_row, apart))):
+    def as_typed(line: str) -> list[str]:
+        return line[:-1].split(separator)
+
+    def are_rows(span: list[str]) -> bool:
+        """Whether some column has, in each of these lines, a value that it has in sound rows."""
+        split = list(map(as_typed, span))
+        columns = enumerate(zip(*split, strict=False))
+        return any(
+            all((len(row), i, cell.strip()) in seen for row, cell in zip(split, cells, strict=True))
+            for i, cells in columns
+        )
+
+    # Two stray quotes, lines apart, would make one text of the rows from one to the other.
+    may_swallow = sep is None and any(len(row) > 1 for row in sound)
+    rows: list[list[str]] = []
+    end = n_stray = 0
+    for n_lines, cells in records:
+        start, end = end, end + n_lines
+        if cells is None or (n_lines > 1 and may_swallow and are_rows(lines[start:end])):
+            if separator != _NONE and not are_rows(lines[start:end]):
+                raise NoirLensError(
+                    f"Line {start + 1} of {path} has an unmatched quote; put the text in "
+                    'quotes and double those inside it, as in "a ""b"" c".'
+                )
+            rows += map(as_typed, lines[start:end])
+            n_stray += 1
+        else:
             rows.append(cells)
-            continue
-        n_stray += 1
-        rows += [lines[i].split(separator) for i in span]
-        if separator != _NO_SEPARATOR and not looks_like_row(rows[-1]):
-            raise NoirLensError(
-                f"Line {span.start + 1} of {path} has an unmatched quote; put the text in "
-                'quotes and double those inside it, as in "a ""b"" c".'
-            )
     if n_stray:
         notify(f"Kept the stray quotes of {n_stray} row(s) as text.")
-        return _without_quoting(lines, separator, rows)
+        typed = [as_typed(line) if line != "\n" else [] for line in lines]
+        quoted = [line for line in lines if _QUOTED_CELL.search(line)]
+        needs_quotes = 2 * len(quoted) >= len(rows) or any('""' in line for line in quoted)
+        if not needs_quotes and list(map(len, typed)) == list(map(len, rows)):
+            return typed
     return rows
 
 
-def _separator(text: str, path: Path) -> str:
-    # What is inside quotes says nothing about the separator, and prose there misleads CleverCSV.
-    lines = _first_lines(_QUOTED_CELL.sub("x", text, count=100 * _SAMPLE_LINES))
-    if cell_key(lines[0]) in TEXT_NAMES and not any(map(_names_columns, lines[1:3])):
-        return _NO_SEPARATOR
-    if all(map(_LABEL_THEN_SPACE.fullmatch, lines)):
+def _separator(text: str, path: Path, labelled: bool) -> str:
+    """CleverCSV's choice. It is not shown what is in quotes, since prose there misleads it."""
+    sample = _QUOTED_CELL.sub("x", text[:2_000_000]).split("\n")[:500]
+    lines = list(filter(str.strip, sample))[:200]
+    bare = [_PUNCTUATION.sub(r"\1", line) for line in lines]
+    is_table = _share_with_marks(bare) > 1 / 2
+    if not any(len(names) > 1 and any(names) for names in map(first_line_names, lines[:5])):
+        is_prose = not is_table and not (labelled and _share_with_marks(lines) > 3 / 4)
+        if is_prose or (not labelled and cell_key(lines[0]) in TEXT_NAMES):
+            return _NONE
+    outline = [re.sub(f"[^{_MARKS}]+", "x", line) for line in (bare if is_table else lines)]
+    dialect = clevercsv.Detector().detect("\n".join(outline), delimiters=list(_MARKS))
+    if dialect is None or (is_table and not dialect.delimiter):
         raise NoirLensError(
-            f"{path} has only a space between each label and its text; put a tab there instead."
+            f"Cannot tell what separates the columns of {path}; name it with sep= or --sep, "
+            "as in ';', 'tab', or 'none' for one text a line."
         )
-    # Every row has the separator, whereas punctuation is missing from some.
-    outline = [re.sub(f"[^{_SEPARATORS}]+", "x", line) for line in lines]
-    spread = {mark: sum(mark in line for line in outline) for mark in _SEPARATORS}
-    widest = [mark for mark, count in spread.items() if count == max(spread.values())]
-    candidates = ["\t"] if "\t" in widest else widest  # A tab is never punctuation.
-    dialect = clevercsv.Detector().detect("\n".join(outline), delimiters=candidates)
-    if dialect is None:
-        raise NoirLensError(f"Cannot tell what separates the columns of {path}; save it as CSV.")
-    return dialect.delimiter or _NO_SEPARATOR
+    return dialect.delimiter or _NONE
 
 
-def _first_lines(text: str) -> list[str]:
-    lines = text.lstrip()[:_SAMPLE_CHARACTERS].split("\n")
-    return [line for line in lines if line.strip()][:_SAMPLE_LINES] or [""]
+def _share_with_marks(lines: list[str]) -> float:
+    return sum(any(mark in line for mark in _MARKS) for line in lines) / max(len(lines), 1)
 
 
-def _names_columns(line: str) -> bool:
-    names = [cell_key(cell.strip('"')) for cell in re.split(f"[{_SEPARATORS}]", line)]
-    return not USUAL_NAMES.isdisjoint(names) and all(name.count(" ") < 2 for name in names)
-
-
-def _records(lines: list[str], separator: str) -> Iterator[tuple[range, list[str] | None]]:
-    """Each record's lines and cells. A line whose quotes do not pair up has `None` for cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_FILE_BYTES))
+def _records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str] | None]]:
+    """Each record's number of lines, and its cells, which are `None` if quotes do not pair up."""
     start = 0
     while start < len(lines):
-        offset, rest = start, map(lines.__getitem__, range(start, len(lines)))
+        rest, done = map(lines.__getitem__, range(start, len(lines))), 0
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
-                yield range(start, offset + reader.line_num), cells
-                start = offset + reader.line_num
+                yield reader.line_num - done, cells
+                done = reader.line_num
+            return
         except csv.Error:
-            yield range(start, start + 1), None
-            start += 1
-
-
-class _RowLikeness:
-    """Tells whether cells could be a row of a table: as many as usual, and a value seen before."""
-
-    def __init__(self, rows: list[list[str]]) -> None:
-        self.width = max((widths := Counter(map(len, rows))), key=widths.__getitem__, default=0)
-        sample = rows[:: 1 + len(rows) // 10_000]
-        self.seen = {(i, cell.strip()) for row in sample for i, cell in enumerate(row) if cell}
-
-    def __call__(self, cells: list[str]) -> bool:
-        values = enumerate(map(str.strip, cells))
-        return len(cells) == self.width and not self.seen.isdisjoint(values)
-
-
-def _without_quoting(lines: list[str], separator: str, rows: list[list[str]]) -> list[list[str]]:
-    """The rows with all of their quotes, if the file has no use for quoting; else `rows`."""
-    literal = [line.removesuffix("\n").split(separator) for line in lines]
-    same_shape = [len(row) or 1 for row in rows] == list(map(len, literal))
-    quoted = sum(any(map(_QUOTED_CELL.fullmatch, row)) for row in literal)
-    doubled = any('""' in line and line.count('"') % 2 == 0 for line in lines)
-    return literal if same_shape and not doubled and 2 * quoted < len(rows) else rows
+            yield 1, None
+            start += done + 1

@@ -1,48 +1,51 @@
-"""A file's size and its text."""
+"""Files as text, within the size limit."""
 
-import math
+import gzip
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from noir_lens.core import limits
-from noir_lens.core.messages import NoirLensError, notify
+from noir_lens.core.messages import NoirLensError, listing, notify
 
-# In order of trust. Left to choose among all code pages, the detector mistakes one for another.
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
-# Read as Windows-1252, spam scores up to 0.4 on the detector's scale, and Russian or Chinese 2.
-_MOST_CHAOS = 1.0
+# Those that people save text in. Offered every code page, chardet picks rare ones for short files.
+_ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (*range(1250, 1259), 866, 874, 932, 949)),
+    *("gb18030", "big5", "euc-jp", "koi8-r", "iso8859-2", "iso8859-5", "mac-roman"),
+]
 
 
 def check_size(name: object, n_bytes: int) -> None:
     if n_bytes > limits.MAX_FILE_BYTES:
         raise NoirLensError(
-            f"{name} holds {n_bytes / 2**20:,.0f} MiB, over the limit of "
-            f"{limits.MAX_FILE_BYTES / 2**20:,.0f} MiB; give a sample, as a few thousand rows do."
+            f"{name} is over the limit of {limits.MAX_FILE_BYTES / 2**20:,.0f} MiB; "
+            "give a sample, as a few thousand rows do."
         )
 
 
-def read_texts(paths: list[Path]) -> list[str]:
-    """Each file's text, with `\\n` for every line end. Says if any was not in Unicode."""
-    decoded = [_decode(path) for path in paths]
-    if legacy := [path for path, (_, old) in zip(paths, decoded, strict=True) if old]:
-        which = legacy[0].name if len(legacy) == 1 else f"{len(legacy)} files"
-        notify(f"Reading {which} as Windows-1252; if accents look wrong, save as UTF-8.")
-    return [text.replace("\r\n", "\n").replace("\r", "\n") for text, _ in decoded]
+def read_texts(paths: list[Path], encoding: str | None = None) -> list[str]:
+    """Each file's text, with `\\n` for every line end. Says if a code page had to be guessed."""
+    texts, used = zip(*(_decoded(path, encoding) for path in paths), strict=True)
+    pages = {name for text, name in zip(texts, used, strict=True) if not text.isascii()}
+    if not encoding and (guessed := sorted(p for p in pages if not p.lower().startswith("utf"))):
+        notify(f"Reading as {listing(guessed)}; if letters look wrong, use encoding= (--encoding).")
+    return [text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n") for text in texts]
 
 
-def _decode(path: Path) -> tuple[str, bool]:
-    """The text, and whether it was in Windows-1252."""
-    content = path.read_bytes()
-    # Spam looks like noise to the detector, whose own best match would then misread valid UTF-8.
-    matches = charset_normalizer.from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    legacy = match is not None and match.encoding == "cp1252"
-    if match is None or "\0" in str(match) or (legacy and match.chaos > _MOST_CHAOS):
+def _decoded(path: Path, encoding: str | None) -> tuple[str, str]:
+    if path.suffix.lower() == ".gz":
+        with gzip.open(path) as file:
+            check_size(f"Unpacked, {path}", len(content := file.read(limits.MAX_FILE_BYTES + 1)))
+    else:
+        content = path.read_bytes()
+    if not encoding:
+        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+        encoding = found["encoding"] or "utf-8"
+    try:
+        return content.decode(encoding), encoding
+    except (UnicodeError, LookupError) as error:
         raise NoirLensError(
-            f"{path} holds NUL bytes or is not text in UTF-8, UTF-16 or Windows-1252; "
-            "unpack it if it is compressed, or save it as CSV UTF-8."
-        )
-    return str(match).lstrip("\ufeff"), legacy
+            f"{path} is not text in {encoding!r}; unpack it if it is an archive, or name its "
+            "encoding, as in encoding='cp1250' or --encoding cp1250."
+        ) from error

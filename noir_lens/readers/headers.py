@@ -1,8 +1,9 @@
-"""Rows of cells as a table: titles dropped, the header found or its absence noticed."""
+"""Rows of cells as a table: titles dropped, and the header found or its absence noticed."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
-from itertools import compress, takewhile
+from collections.abc import Collection, Sequence
+from itertools import islice, takewhile
 from typing import Any
 
 import pandas as pd
@@ -10,97 +11,124 @@ import pandas as pd
 from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.readers.cells import cell_key, cell_text, is_number
-from noir_lens.readers.columns import USUAL_NAMES
+from noir_lens.readers.columns import LABEL_NAMES, TEXT_NAMES
 
-_MOST_TITLE_ROWS = 20
-_SAMPLE_ROWS = 1_000
-_WORDS_IN_A_NAME = 3
-_WORDS_IN_A_SURVEY_QUESTION = 12
+_NAMES = "|".join((*TEXT_NAMES, *LABEL_NAMES, "id", "description", "response"))
+_USUAL_NAME = re.compile(rf"([a-z]+_)*({_NAMES})s?(_[a-z]+)*|(review|comment|message) text", re.I)
+_MAYBE_NAME = re.compile(r'([^,;!"\s]+ ?){0,3}+|([^,;!"\s\d]+ ?){1,12}+')
+_PANDAS_NUMBERS = [("0", "1"), ("0", "1", "2"), ("", "0"), ("", "0", "1")]
 
-Rows = Sequence[Sequence[Any]]
 Keys = tuple[str, ...]
+is_usual_name = _USUAL_NAME.fullmatch
 
 
-def table_from_rows(rows: Rows) -> pd.DataFrame:
-    """A column without a header is named by its number, from 0."""
-    is_filled = [any(map(cell_text, row)) for row in rows]
-    filled = list(compress(rows, is_filled))
+def table_from_rows(
+    rows: Sequence[Sequence[Any]], header: bool | int | None = None, wanted: Collection[str] = ()
+) -> pd.DataFrame:
+    """A column without a header is named by its number. `wanted` has names that the user gave."""
+    filled = list(islice((i for i, row in enumerate(rows) if any(map(cell_text, row))), 1_000))
     if not filled:
         return pd.DataFrame()
-    start, has_header = _find_start([tuple(map(cell_key, row)) for row in filled[:_SAMPLE_ROWS]])
-    header = filled[start] if has_header else ()
-    # Files that were joined end to end repeat their header.
-    body = [row for row in filled[start:] if row != header]
-    width = len(header) or _commonest([len(row) for row in body])
-    if wide := next((row for row in body if len(row) > width and _filled(row[width:])), None):
+    sample = {i: tuple(map(cell_key, rows[i])) for i in filled}
+    width = Counter(map(len, sample.values())).most_common(1)[0][0]
+    if header is None and all(len(row) == 1 for row in sample.values()):
+        start, has_header = _start_of_column({i: cell_text(rows[i][0]) for i in filled[:5]}, wanted)
+    elif header is None or header is True:
+        start, has_header = _start_of_table(sample, header, wanted)
+    elif header is False or header in range(len(rows)):
+        start, has_header = int(header), header is not False
+    else:
+        raise NoirLensError(f"header={header!r} will not do; give True, False or a row's number.")
+    if titles := sum(i < start for i in filled):
+        notify(f"Skipped {titles} title row(s) above the table.")
+
+    names = rows[start] if has_header else ()
+    width = len(names) or width
+    body = list(rows[start + has_header :])
+    while body and not body[-1]:
+        body.pop()
+    if width > 1:  # Files that were joined end to end repeat their header.
+        if blank := sum(not row for row in rows):
+            notify(f"Skipped {blank} empty row(s).")
+        body = [row for row in body if row and row != names]
+    if wide := next((r for r in body if len(r) > width and any(map(cell_text, r[width:]))), None):
         raise NoirLensError(
             f"Row {rows.index(wide) + 1} ({cell_text(wide[0])[:30]!r}, ...) has {len(wide)} cells "
-            f"where the table has {width}; put quotes around a text that holds the separator."
+            f"where the table has {width}; put quotes around a text that holds the separator, "
+            "or give the right one with sep= or --sep ('none' for one text a line)."
         )
-    if start:
-        notify(f"Skipped {start} title row(s) above the table.")
-    if empty := is_filled.count(False):
-        notify(f"Skipped {empty} empty row(s).")
-
-    table = pd.DataFrame(body, dtype=object).iloc[:, :width]
-    names = list(map(cell_text, header)) or [""] * width
-    table.columns = pd.Index([name or str(i) for i, name in enumerate(names)][: table.shape[1]])
-    named_width = max((i + 1 for i, name in enumerate(names) if name), default=width)
-    if overflowing := sum(_filled(row[named_width:]) > 0 for row in body if len(row) > named_width):
-        notify(f"{overflowing} row(s) go on past the last named column; their texts may be cut.")
-    return table
+    table = pd.DataFrame(body, dtype=object).reindex(columns=range(width))
+    named = [cell_text(name) for name in names] or (["text"] if width == 1 else [""] * width)
+    last = max((i + 1 for i, name in enumerate(named) if name), default=width)
+    if last < width and (over := sum(any(map(cell_text, row[last:])) for row in body)):
+        notify(f"{over} row(s) go on past the last named column; their texts may be cut.")
+    return table.set_axis([name or str(i) for i, name in enumerate(named)], axis=1)
 
 
-def _find_start(rows: list[Keys]) -> tuple[int, bool]:
-    """The table's first row, and whether that is a header.
+def _start_of_column(cells: dict[int, str], wanted: Collection[str]) -> tuple[int, bool]:
+    """The first row of a lone column, and whether that is a header. Only its name can tell."""
+    first = min(cells)
+    named = [i for i, cell in cells.items() if is_usual_name(cell) or cell_key(cell) in wanted]
+    if named and (named[0] - 1 not in cells or cell_key(cells[named[0]]) in wanted):
+        return named[0], True
+    if named or (_MAYBE_NAME.fullmatch(cells[first]) and not cells[first].endswith(".")):
+        raise _unsure([cells[first]])
+    notify(f"Found no header, so {cells[first][:30]!r} is the first text.")
+    return 0, False
 
-    A row that shares a label with another row is data. Any header lies above the first of those.
-    """
-    least = 2 if any(_filled(row) > 1 for row in rows) else 1
-    candidates = [i for i, row in enumerate(rows[:_MOST_TITLE_ROWS]) if _filled(row) >= least]
-    if not candidates or least == 1:
-        return 0, not USUAL_NAMES.isdisjoint(rows[0])
-    labels = _repeated_cells(rows)
-    above_data = list(takewhile(lambda i: labels.isdisjoint(enumerate(rows[i])), candidates))
-    for i in candidates[: len(above_data) + 1]:
-        if _is_surely_header(rows[i], labels):
+
+def _start_of_table(
+    rows: dict[int, Keys], header: bool | None, wanted: Collection[str]
+) -> tuple[int, bool]:
+    """The first row below any titles, and whether that is a header."""
+    labels, numeric = _patterns(set(rows.values()))
+    has_pattern = bool(labels or numeric)
+
+    def is_data(row: Keys) -> bool:
+        return any((j, c) in labels or (j in numeric and is_number(c)) for j, c in enumerate(row))
+
+    def is_title(row: Keys) -> bool:
+        # A header that fills only its last cell is that of a column beside pandas' index.
+        return len(row) == 1 or (sum(map(bool, row)) == 1 and not row[-1] and not is_data(row))
+
+    top = [i for i in islice(rows, 20) if not is_title(rows[i])] or [min(rows)]
+    above = list(takewhile(lambda i: not is_data(rows[i]), top))
+    for i in (above if has_pattern or not header else []) or top[:1]:
+        names = [cell for j, cell in enumerate(rows[i]) if (j, cell) not in labels]
+        if any(is_usual_name(name) or name in wanted for name in names):
             return i, True
-    if len(above_data) < len(candidates) and len(rows) > _MOST_TITLE_ROWS:
-        # With this many rows every label repeats, so these are titles or tiers of the header.
-        short = [i for i in above_data if _most_words(rows[i]) <= _WORDS_IN_A_NAME]
-        if short:
-            return short[-1], True
-    first = candidates[0]
-    like_names = _most_words(rows[first]) <= _WORDS_IN_A_SURVEY_QUESTION
-    has_header = bool(above_data) and like_names and not any(map(is_number, rows[first]))
-    if has_header:
-        notify(f"Taking the first row ({listing(rows[first], 3)}) as the header.")
-    return first, has_header
+    is_pandas = rows[top[0]] in _PANDAS_NUMBERS
+    if is_pandas and not header and rows[top[0]][0] and 0 in numeric and (0, "0") not in labels:
+        raise _unsure(rows[top[0]])  # It may as well be the first of some numbered rows.
+    if header or is_pandas:
+        return top[0], True
+    maybe = [i for i in above if all(map(_MAYBE_NAME.fullmatch, rows[i]))]
+    if has_pattern and not maybe:
+        return top[0], False
+    row, *others = [rows[i] for i in maybe] or [rows[top[0]]]
+    is_short = all(cell.count(" ") < 3 or cell.endswith(("?", ":")) for cell in row)
+    if others or not (has_pattern and is_short) or any(map(is_number, row)):
+        raise _unsure(row)
+    notify(f"Taking the row {listing(row, 3)} as the header.")
+    return maybe[0], True
 
 
-def _is_surely_header(row: Keys, labels: set[tuple[int, str]]) -> bool:
-    """Whether it has a usual column name, or is the 0, 1, ... that pandas writes for none."""
-    names = list(filter(None, row))
-    return names == [str(i) for i in range(len(names))] or any(
-        name in USUAL_NAMES and (i, name) not in labels for i, name in enumerate(row)
+def _unsure(row: Sequence[str]) -> NoirLensError:
+    return NoirLensError(
+        f"Cannot tell whether the row {listing(row, 3)} is a header; say so with header=True or "
+        "header=False (--header or --no-header), or give the header's row, counted from 0 "
+        "(header=2 or --header-row 2)."
     )
 
 
-def _repeated_cells(rows: list[Keys]) -> set[tuple[int, str]]:
-    """(column, value) for the values that repeat in columns of few values."""
-    counts = Counter(cell for row in set(rows) for cell in enumerate(row) if cell[1])
-    variety = Counter(column for column, _ in counts)
-    most = 2 * limits.MAX_LABELS
-    return {cell for cell, count in counts.items() if count > 1 and variety[cell[0]] <= most}
-
-
-def _most_words(row: Keys) -> int:
-    return max(len(cell.split()) for cell in row)
-
-
-def _filled(cells: Sequence[Any]) -> int:
-    return sum(map(bool, map(cell_text, cells)))
-
-
-def _commonest(widths: list[int]) -> int:
-    return Counter(widths).most_common(1)[0][0]
+def _patterns(rows: set[Keys]) -> tuple[set[tuple[int, str]], set[int]]:
+    """What marks a row as data: the (column, value) of labels, and the columns of numbers."""
+    labels, numeric = set(), set()
+    for i, column in pd.DataFrame(list(rows)).items():
+        counts = Counter(cell for cell in column.dropna() if cell)
+        repeated = {cell: n for cell, n in counts.items() if n > 1}
+        if len(counts) <= 2 * limits.MAX_LABELS and 2 * sum(repeated.values()) >= counts.total():
+            labels |= {(i, cell) for cell in repeated}
+        if 2 * sum(n for cell, n in counts.items() if is_number(cell)) > counts.total():
+            numeric.add(i)
+    return labels, numeric

@@ -20,7 +20,7 @@ _MOST_MISSING_SHARE = 0.1
 def label_words(
     labels: Sequence[str], label_map: Mapping[Any, Any], classes: Sequence[str], template: str
 ) -> list[str]:
-    """One word per label, empty if it is missing.
+    """One word per label, empty if it is missing or `label_map` drops it.
 
     `classes` decides a word's spelling, then `label_map`, then the template if it names all
     the words; any other is put in lower case.
@@ -56,9 +56,9 @@ def _by_key(label_map: Mapping[Any, Any]) -> dict[str, str]:
         raise NoirLensError('label_map is not a dict; write it as {0: "negative", 1: "positive"}.')
     renamed: dict[str, str] = {}
     for label, word in label_map.items():
-        if not isinstance(word, str) or not word.strip():
+        if word is not None and not (isinstance(word, str) and word.strip()):
             raise NoirLensError(f"The label map turns {label!r} into {word!r}; give a word.")
-        if renamed.setdefault(cell_key(label), word) != word:
+        if renamed.setdefault(cell_key(label), word or "") != (word or ""):
             raise NoirLensError(f"The label map gives {label!r} two words; keep one.")
     return renamed
 
@@ -75,16 +75,15 @@ def _placeholders(counts: Counter[str], named: set[str]) -> set[str]:
 
 def _refuse_numbers(keys: Sequence[str]) -> None:
     numbers = list(filter(is_number, keys))
-    if len(numbers) > limits.MAX_LABELS:
-        raise NoirLensError(
-            f"The labels are {len(numbers)} different numbers, over the limit of "
-            f"{limits.MAX_LABELS} labels; check that the label column is the right one."
-        )
     if numbers:
         raise NoirLensError(
             f"The label(s) {listing(numbers)} are bare numbers, and the model answers in words; "
-            'name each, as in label_map={0: "negative", 1: "positive"} or '
-            "--label-map 0=negative,1=positive."
+            'name each, as in label_map={0: "negative", 1: "positive"} or --label-map '
+            f"0=negative,1=positive, or drop its rows, as in label_map={{{numbers[0]}: None}} or "
+            f"--label-map '{numbers[0]}='."
+            if len(numbers) <= limits.MAX_LABELS
+            else f"The labels are {len(numbers)} different numbers, over the limit of "
+            f"{limits.MAX_LABELS} labels; check that the label column is the right one."
         )
 
 

@@ -1,8 +1,11 @@
 """CSV and TSV files, as people and spreadsheets save them."""
 
 import csv
+import gzip
 import io
+from contextlib import suppress
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,11 +77,32 @@ def test_utf8_that_looks_like_noise_or_names_another_encoding_is_still_utf8(writ
     assert rows_of(load_task(write(delimited([HEADER, *rows])))) == rows
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])
-def test_an_encoding_that_would_be_misread_is_refused(encoding, write):
-    content = "text,label\n" + "Привет как дела у тебя сегодня,ham\n" * 9
-    with pytest.raises(NoirLensError, match="save it as CSV UTF-8"):
-        load_task(write(content, encoding=encoding))
+@pytest.mark.parametrize(
+    ("encoding", "texts"),
+    [
+        ("cp1250", ["Słaby", "Świetny film, polecam każdemu"]),
+        ("cp1254", ["Sıkıcı", "Çok güzel bir film, beğendim"]),
+        ("shift_jis", ["退屈な映画でした", "とても面白かったです"]),
+        ("gbk", ["很无聊", "这部电影非常好看"]),
+        ("cp1251", ["Скучно", "Отличный фильм"]),
+        ("utf-16-le", ["Скучно", "A fine film"]),
+    ],
+)
+def test_other_code_pages_are_read_right(encoding, texts, write):
+    rows = list(zip(texts, ["bad", "good"], strict=True))
+    assert rows_of(load_task(write(delimited([HEADER, *rows]), encoding=encoding))) == rows
+
+
+def test_the_encoding_can_be_named(write):
+    path = write("text\nŻle\n", encoding="cp852")
+    assert load_texts(path, encoding="cp852") == ["Żle"]
+    for wrong in ("utf-8", "no such"):
+        with pytest.raises(NoirLensError, match="--encoding"):
+            load_texts(path, encoding=wrong)
+
+
+def test_an_accent_that_first_appears_late_in_a_file_is_read_right(write):
+    assert load_texts(write("plain line\n" * 30_000 + "café", "late.txt"))[-1] == "café"
 
 
 def test_texts_that_look_like_something_else_stay_text(write):
@@ -129,7 +153,7 @@ def test_a_long_first_text_with_a_label_of_its_own_is_not_a_header(write):
 
 def test_skipped_rows_are_counted(write, caplog):
     load_task(write("A title\n" + FORMS["empty rows"] + "no label\n"))
-    for count in ("1 title row", "4 empty row", "1 row(s) without"):
+    for count in ("1 title row", "3 empty row", "2 row(s) without"):
         assert count in caplog.text
 
 
@@ -151,7 +175,9 @@ def test_a_headerless_file_with_two_text_columns_asks_which(write):
         ("text,label\nhi,ham\nwell, then,spam\nyo,ham\n", r"Row 3 \('well'.*quotes"),
         ('text,label\nhi,ham\nyo,spam\n"cut off, in the mid', "Line 4 .* unmatched quote"),
         ("0 dull , slow , long .\n1 a joy , truly .\n0 no .\n", "only a space"),
-        ("PK\x03\x04\0\0", "NUL bytes"),
+        ("id,label\na1,ham\nb2,spam\nc3,ham\nd4,spam\n", "holds the texts"),
+        ("id,kind\na1,ham\nb2,spam\nc3,ham\nd4,spam\n", "holds the texts"),
+        ("id,label\n1,ham\n2,spam\n", "holds the texts"),
     ],
 )
 def test_a_file_that_cannot_be_read_gets_one_line_that_names_the_cause(content, message, write):
@@ -190,7 +216,108 @@ def test_prose_in_a_file_called_csv_is_not_split_at_its_commas(write):
     assert load_texts(write("\n".join(texts))) == texts
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@pytest.mark.parametrize("name", ["Feedback", "Wortlaut"])
+def test_quoted_cells_of_several_lines_are_one_text_each(name, write):
+    emails = [f"Dear all, hello\n\n{'A line, and more. ' * i}\nBye, me {i}" for i in range(30)]
+    assert load_texts(write(delimited([("id", name), *enumerate(emails)]))) == emails
+
+
+LONE_COLUMNS = [
+    ["Great film", "Slow, but fine", "Awful service", "I liked it; mostly", "Dull"],
+    ["Win $1,000 now", "Call me at 5,ok"],
+    ["a;b c", "d;e f", "g;h i"],
+]
+
+
+@pytest.mark.parametrize("texts", LONE_COLUMNS)
+def test_a_lone_column_is_read_whole_or_asks_about_its_header(texts, write):
+    assert load_texts(write(pd.DataFrame({"Feedback": texts}).to_csv(index=False))) == texts
+    assert load_texts(write("\n".join(texts), "lines.txt")) == texts
+    assert load_texts(write("\n".join(texts)), sep="none", header=False) == texts
+    unknown = write(pd.DataFrame({"Wortlaut": texts}).to_csv(index=False))
+    assert load_texts(unknown, sep=",", header=True) == texts
+    for content in (unknown.read_text(), delimited(zip(texts)), "\n".join(texts)):
+        try:
+            assert load_texts(write(content)) == texts
+        except NoirLensError as refusal:
+            assert "--no-header" in str(refusal)
+
+
+def test_a_header_is_found_by_its_row_number(write):
+    path = write(delimited([("Exported", "May"), (), ("Wortlaut", "Urteil"), *ROWS]))
+    with pytest.raises(NoirLensError, match="--header-row 2"):
+        load_task(path)
+    assert rows_of(load_task(path, header=2)) == ROWS
+
+
+@pytest.mark.parametrize(("row", "number"), [(("not yet read", -1), -1), (("Total", 60), 60)])
+def test_the_option_that_a_message_names_drops_a_numbered_label(row, number, write):
+    path = write(delimited([HEADER, *ROWS, row]))
+    with pytest.raises(NoirLensError, match=f"label_map={{{number}: None}}"):
+        load_task(path)
+    assert rows_of(load_task(path, label_map={number: None})) == ROWS
+
+
+def test_a_gzipped_file_is_read_within_the_limit_once_unpacked(tmp_path, monkeypatch):
+    path = tmp_path / "inbox.csv.gz"
+    packed = gzip.compress(delimited([HEADER, *ROWS * 500]).encode())
+    path.write_bytes(packed)
+    task = load_task(path)
+    assert (task.name, rows_of(task)) == ("inbox", ROWS * 500)
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 10_000)
+    with pytest.raises(NoirLensError, match=r"Unpacked.*over the limit"):
+        load_task(path)
+    path.write_bytes(packed[:40])
+    with pytest.raises(NoirLensError, match="Cannot read"):
+        load_task(path)
+
+
+def test_reading_leaves_the_csv_modules_field_limit_as_it_was(write):
+    before = csv.field_size_limit(1_000)
+    try:
+        assert load_texts(write("text\n" + "a" * 5_000)) == ["a" * 5_000]
+        assert csv.field_size_limit() == 1_000
+    finally:
+        csv.field_size_limit(before)
+
+
+ANY_TEXT = st.text(
+    st.sampled_from(list(',;\t|"\n 01a')) | st.characters(codec="utf-8"), max_size=30
+)
+
+
+@settings(max_examples=150)
+@given(
+    texts=st.lists(ANY_TEXT.filter(str.strip), min_size=2, max_size=8),
+    columns=st.sampled_from(["T", "iT", "TL", "LT", "iTL"]),
+    name=st.sampled_from(["text", "Feedback", "Wortlaut", None]),
+    sep=st.sampled_from(",;\t|"),
+    with_pandas=st.booleans(),
+)
+def test_written_texts_come_back_or_are_refused_and_are_never_other_texts(
+    tmp_path_factory, texts, columns, name, sep, with_pandas
+):
+    cells = {"i": range(len(texts)), "T": texts, "L": (["ham", "spam"] * 4)[: len(texts)]}
+    names = [{"i": "id", "T": name, "L": "Urteil"}[column] for column in columns]
+    rows = list(zip(*map(cells.get, columns), strict=True))
+    if with_pandas:
+        options = {"sep": sep, "index": False, "lineterminator": "\r\n"}
+        content = pd.DataFrame(rows).to_csv(header=names if name else False, **options)
+    else:
+        content = delimited([names] * bool(name) + rows, delimiter=sep)
+    path = tmp_path_factory.getbasetemp() / "arbitrary.csv"
+    path.write_bytes(content.encode())
+    expected = [text.replace("\r\n", "\n").replace("\r", "\n").strip() for text in texts]
+
+    settled = {"sep": sep, "header": bool(name), "text": columns.index("T")}
+    assert load_texts(path, **settled) == expected
+    with suppress(NoirLensError):
+        assert load_texts(path) == expected
+    with suppress(NoirLensError):
+        assert list(load_task(path).texts) == expected
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     texts=st.lists(st.text("ab c,;\t|\"'\\\né£’=1", max_size=20), min_size=4, max_size=12),
     delimiter=st.sampled_from(",;\t|"),

@@ -90,6 +90,18 @@ def test_a_workbook_is_read_from_its_longest_sheet_below_any_title(tmp_path, cap
     assert "sheet 'Data'" in caplog.text
 
 
+def test_a_longer_sheet_without_labels_gets_a_message_that_offers_the_others(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"text": [f"new one {i}" for i in range(9)]}).to_excel(book, sheet_name="New")
+        FRAME.to_excel(book, sheet_name="Coded", index=False, startrow=2)
+    with pytest.raises(NoirLensError, match="'New', 'Coded'; sheet= or --sheet"):
+        load_task(path)
+    for options in ({"sheet": "coded"}, {"sheet": 1, "header": 2}):
+        assert holds_the_frame(load_task(path, **options))
+    with pytest.raises(NoirLensError, match="use one of 'New', 'Coded'"):
+        load_task(path, sheet="Old")
+
+
 @pytest.mark.parametrize(("name", "save"), [("a.parquet", "to_parquet"), ("a.xlsx", "to_excel")])
 def test_the_size_limit_counts_what_a_compressed_file_unpacks_to(name, save, tmp_path, monkeypatch):
     frame = pd.DataFrame({"text": [f"{i}{'a' * 30_000}" for i in range(10)], "label": "ham"})
@@ -111,7 +123,11 @@ def test_a_folder_has_one_sub_folder_per_label(tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "message"),
-    [("train/ham/1.txt", "folders inside"), ("train/all.csv", "one file"), ("1.txt", "per label")],
+    [
+        ("train/ham/1.txt", "no folders inside"),
+        ("train/all.csv", "one file"),
+        ("1.txt", "per label"),
+    ],
 )
 def test_a_folder_of_another_shape_is_refused(file, message, tmp_path):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
@@ -166,6 +182,12 @@ def test_no_formula_runs_in_a_written_table(name, separator, tmp_path):
     table = pd.read_csv(path, sep=separator, keep_default_na=False)
     assert table["text"].tolist() == [f"'{text}" for text in AWKWARD[:4]] + AWKWARD[4:]
     assert set(table["'=margin"]) == {-1.5}
+
+
+def test_written_identifiers_still_join(tmp_path):
+    ids = pd.DataFrame({"id": [2**60 + 1, None], "code": ["007", "-5"]}, dtype=object)
+    written = write_table(ids, tmp_path / "ids.csv").read_text().split()
+    assert written[1:] == [f'{2**60 + 1},"007"', '"","-5"']
 
 
 def test_json_lines_hold_every_text_exactly(tmp_path):

@@ -195,3 +195,32 @@ def test_a_numbered_first_row_is_no_header(tmp_path):
     texts = [f"the film number {number} was fine" for number in range(30)]
     (path := tmp_path / "texts.tsv").write_text("".join(map("{}\t{}\n".format, range(30), texts)))
     assert load_texts(path, text=1) == texts
+
+
+PAIRS = pd.DataFrame({"Premise": TEXTS, "hypothesis": TEXTS[::-1], "label": LABELS})
+
+
+@pytest.mark.parametrize(
+    ("template", "options"),
+    [
+        ("{premise} implies {hypothesis}?", {}),
+        ("{text} implies {hypothesis}?", {}),
+        ("{text} implies {hypothesis}?", {"text": 0}),
+        ([{"role": "user", "content": "{premise} implies {hypothesis}?"}], {}),
+    ],
+)
+def test_each_field_of_a_template_is_filled_from_its_column(template, options):
+    task = load_task(PAIRS, template=template, **options)
+    assert task.to_frame().to_numpy().tolist() == PAIRS.to_numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{text} {claim}", "no column 'claim'.*'Premise'.*'hypothesis'"),
+        ("{text} {label}", "answer"),
+    ],
+)
+def test_a_field_that_no_column_may_fill_is_refused(template, message):
+    with pytest.raises(NoirLensError, match=message):
+        load_task(PAIRS, template=template)

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from noir_lens.core.messages import NoirLensError, check_choice, first_line
 from noir_lens.experiments.study.catalogue import checked_options
@@ -28,8 +28,13 @@ class _TaskEntry(_Table):
     source: str
     text: str | int | None = None
     label: str | int | None = None
-    label_map: dict[str, str] | None = None
-    template: str | None = None
+    # TOML has no null, so "" drops a label.
+    label_map: dict[str, Annotated[str | None, AfterValidator(lambda x: x or None)]] | None = None
+    sep: str | None = None
+    encoding: str | None = None
+    header: bool | int | None = None
+    sheet: str | int | None = None
+    template: str | list[dict[str, str]] | None = None
     chat: bool | None = None
     prepend_bos: bool | None = None
     max_text_tokens: Count | None = None
