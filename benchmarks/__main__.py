@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-from benchmarks import features, public_data, targets
+from benchmarks import circuits, features, public_data, targets
 from benchmarks.cases import Case
 from benchmarks.peers import contest
 from benchmarks.tables import Tables
@@ -29,7 +29,7 @@ GROUPS = {
         "variations": features.variations,
         "many": features.many,
     },
-    "peers": {"contest": contest.compete},
+    "peers": {"circuits": circuits.circuits, "contest": contest.compete},
 }
 
 

@@ -21,7 +21,7 @@ from benchmarks.measures import (
 from benchmarks.tables import Tables, at_least, at_most
 from noir_lens.engine import Edit
 
-_MOST_PASSES = {"chronometry": 1.2, "relay": 1.2, "Deep Noir": 4}
+_MOST_PASSES = {"chronometry": 1.0, "relay": 0.8, "Deep Noir": 1.5}
 _MOST_OVERHEAD = 2  # per cent
 _OVERHEAD_ROUNDS = {8: 6, 1: 20}  # for each repeat, by batch size
 
@@ -147,8 +147,10 @@ def _hooked_pass(case: Case) -> Job:
 
 
 def _lens_route(case: Case) -> tuple[Job, int, Job]:
-    prompts = case.train.prompts(case.model)
-    theirs = partial(baselines.cached_lens, case.model, prompts.tokens, prompts.label_ids)
+    prompts = case.train.tokenized(case.model)
+    theirs = partial(
+        baselines.cached_lens, case.model, prompts.tokens, prompts.objective.candidates
+    )
     return case.fits()["chronometry"], 1, theirs
 
 

@@ -15,20 +15,25 @@ if TYPE_CHECKING:
     from noir_lens.experiments.study import run_study as run_study
     from noir_lens.instruments.heads import head_scores as head_scores
     from noir_lens.instruments.lens import chronometry as chronometry
+    from noir_lens.instruments.patching import patch as patch
+    from noir_lens.instruments.patterns import attention as attention
     from noir_lens.methods.fitting import discover as discover
     from noir_lens.model.loading import load_model as load_model
     from noir_lens.readers import load_task as load_task
     from noir_lens.steering.evaluation import evaluate as evaluate
     from noir_lens.steering.export import export_gguf as export_gguf
     from noir_lens.steering.prediction import predict as predict
+    from noir_lens.tasks.completions import Completions as Completions
     from noir_lens.tasks.task import Task as Task
 
 __version__ = "0.1.0"
 
 # Names are imported on first use: torch and TransformerLens take seconds to load.
 _HOMES = {
+    "Completions": "tasks.completions",
     "NoirLensError": "core.messages",
     "Task": "tasks.task",
+    "attention": "instruments.patterns",
     "audit": "experiments.paper",
     "chronometry": "instruments.lens",
     "compare": "experiments.comparison",
@@ -42,6 +47,7 @@ _HOMES = {
     "load": "core.storage",
     "load_model": "model.loading",
     "load_task": "readers",
+    "patch": "instruments.patching",
     "predict": "steering.prediction",
     "record": "engine.recording",
     "run_study": "experiments.study",

@@ -12,7 +12,7 @@ from noir_lens.core.messages import sentence
 from noir_lens.core.result import Result, html_table
 from noir_lens.core.storage import StrPath, write_atomically
 from noir_lens.experiments.verdicts import Comparison
-from noir_lens.instruments.lens import Chronometry
+from noir_lens.instruments.label_lens import Chronometry
 from noir_lens.methods.interface import title_of
 from noir_lens.plots.files import html_figure, html_page
 

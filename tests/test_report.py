@@ -57,7 +57,7 @@ def test_the_chosen_heads_are_outlined(report, results):
     page = report.read_text("utf-8").split(get_plotlyjs())[1]
     assert found.heads
     for head in found.heads:
-        box = f'"x0":{found.layer - 0.5},"x1":{found.layer + 0.5},"xref":"x","y0":{head - 0.5}'
+        box = f'"x0":{head - 0.5},"x1":{head + 0.5},"xref":"x","y0":{found.layer - 0.5}'
         assert box in page
 
 

@@ -169,7 +169,7 @@ def model(name="bridge-gpt2", seed=0, dtype=torch.float32, **settings):
 
 def label_logits(model, task, **options):
     """The reference: an ordinary call on each prompt alone."""
-    ids = list(task.prompts(model).label_ids)
+    ids = list(task.tokenized(model).objective.candidates)
     prompts = [torch.tensor([tokens], device=DEVICE) for tokens in task.tokens(model)]
     with torch.no_grad():
         rows = [model.run_with_hooks(prompt, **options) for prompt in prompts]
@@ -185,3 +185,22 @@ def _randomised(model, seed):
             is_gain = weight.ndim == 1 and name.endswith((".weight", ".w"))
             weight.copy_(weight + 0.2 * noise if is_gain else 0.15 * noise)
     return model.eval()
+
+
+def completions(n=4, seed=0, rivals=True, corrupted=True):
+    """Prompts of several lengths. Each corrupted one has another word at some place of its own."""
+    rng, rows = random.Random(seed), []
+    for row in range(n):
+        words = ["Review:", *rng.choices(FILLER, k=6 + row % 3)]
+        other = list(words)
+        other[rng.randrange(1, len(words))] = rng.choice(WORDS["mixed"])
+        answer, rival = rng.choice(WORDS["good"]), rng.choice(WORDS["bad"])
+        rows.append((" ".join(words), answer, rival, " ".join(other)))
+    prompts, answers, wrong, others = zip(*rows, strict=True)
+    return nl.Completions(
+        prompts, answers, rivals=wrong if rivals else None, corrupted=others if corrupted else None
+    )
+
+
+def token(model, word):
+    return model.tokenizer.encode(f" {word}", add_special_tokens=False)[0]

@@ -51,9 +51,11 @@ def ask(peer: str, problem: Problem) -> list[Entry]:
 
 
 def problem_of(case: Case) -> Problem:
-    prompts, targets = case.train.prompts(case.model), case.train.targets.tolist()
+    prompts, targets = case.train.tokenized(case.model), case.train.targets.tolist()
     held_out = case.held_out.tokens(case.model)
-    return Problem(case.model_name, list(prompts.label_ids), prompts.tokens, targets, held_out)
+    return Problem(
+        case.model_name, list(prompts.objective.candidates), prompts.tokens, targets, held_out
+    )
 
 
 def _run(case: Case, tables: Tables) -> Standing:

@@ -43,7 +43,7 @@ def _figure(results: list[Any]) -> Any:
     kinds = sorted({type(result).__name__ for result in results})
     if not hasattr(first, "plot"):
         raise NoirLensError(f"A {type(first).__name__} has no figure; give a saved result.")
-    if not others or kinds == ["Chronometry"]:
+    if not others or kinds in (["Chronometry"], ["CompletionChronometry"]):
         return first.plot(*others)
     if kinds == ["Fingerprint"]:
         from noir_lens.experiments.fingerprints import compare_fingerprints

@@ -1,21 +1,31 @@
 """Commands that read a model and change nothing."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 from typer import Option
 
 import noir_lens as nl
-from noir_lens.cli.options import DataOptions, ModelOptions, OutputOptions, Seed, command
+from noir_lens.cli.options import (
+    ExampleOptions,
+    ModelOptions,
+    OutputOptions,
+    Seed,
+    command,
+)
 from noir_lens.cli.output import show
-from noir_lens.core.messages import notify
+from noir_lens.cli.places import RunFolder
+from noir_lens.core.messages import NoirLensError, check_choice
+
+Examples = Annotated[int, Option(min=1, help="Read at most this many, balanced by class.")]
 
 
 @command
 def chronometry(
-    data: DataOptions,
+    data: ExampleOptions,
     model: ModelOptions,
     output: OutputOptions,
-    examples: Annotated[int, Option(help="Read at most this many, balanced by class.")] = 200,
+    examples: Examples = 200,
     seed: Seed = 0,
 ) -> None:
     """Show at which layer the model's decision crystallizes."""
@@ -25,9 +35,8 @@ def chronometry(
     folder = output.folder(
         task.name, {"chronometry": "chronometry.safetensors", "curve": "crystallization.html"}
     )
-    sample = task.distinct().balanced(examples, seed)
-    notify(f"Reading {len(sample)} of the {len(task)} examples, balanced by class.")
-    curve = nl.chronometry(model.load(), sample)
+    sample = data.sample(task, loaded := model.load(), examples, seed)
+    curve = nl.chronometry(loaded, sample)
     files = folder.write(
         {"chronometry": curve.save, "curve": lambda path: save_figure(curve.plot(), path)}
     )
@@ -42,3 +51,67 @@ def chronometry(
         crystallization_layer=curve.crystallization_layer,
         crystallization_interval=curve.crystallization_interval,
     )
+
+
+@command
+def heads(
+    data: ExampleOptions,
+    model: ModelOptions,
+    output: OutputOptions,
+    examples: Examples = 200,
+    seed: Seed = 0,
+) -> None:
+    """Map what each attention head does to the answer, by attribution patching."""
+    task = data.load()
+    folder = output.folder(f"{task.name}-heads", _files("heads"))
+    sample = data.sample(task, loaded := model.load(), examples, seed)
+    _finish(nl.head_scores(loaded, sample), folder, output, len(sample))
+
+
+@command
+def patch(
+    data: ExampleOptions,
+    model: ModelOptions,
+    output: OutputOptions,
+    at: Annotated[str, Option(help="heads, queries, keys, values, mlps or stream.")] = "heads",
+    by_position: Annotated[bool, Option("--by-position", help="One position at a time.")] = False,
+    head: Annotated[
+        list[str] | None, Option(help="Patch these together, as in --head 9.9 --head 9.6.")
+    ] = None,
+    direction: Annotated[
+        str, Option(help="noise patches the clean run, and denoise the corrupted one.")
+    ] = "noise",
+    examples: Examples = 16,
+    seed: Seed = 0,
+) -> None:
+    """Swap each head, MLP or layer for that of a corrupted prompt, and measure the effect."""
+    from noir_lens.instruments.patching import DIRECTIONS, SITES
+
+    check_choice("--at", at, SITES)
+    check_choice("--direction", direction, DIRECTIONS)
+    together = None if head is None else list(map(_head, head))
+    task = data.load()
+    folder = output.folder(f"{task.name}-patch", _files("patch"))
+    sample = data.sample(task, loaded := model.load(), examples, seed)
+    result = nl.patch(
+        loaded, sample, at=at, by_position=by_position, heads=together, direction=direction
+    )
+    _finish(result, folder, output, len(sample))
+
+
+def _head(name: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"L?(\d+)[.H](\d+)", name, re.IGNORECASE)):
+        raise NoirLensError(f"Cannot read --head {name!r}; write the layer and head, as in 9.6.")
+    return int(match[1]), int(match[2])
+
+
+def _files(name: str) -> dict[str, str]:
+    return {"result": f"{name}.safetensors", "figure": f"{name}.html"}
+
+
+def _finish(result: Any, folder: RunFolder, output: OutputOptions, n_examples: int) -> None:
+    from noir_lens.plots import save_figure
+
+    files = folder.write({"result": result.save, "figure": lambda x: save_figure(result.plot(), x)})
+    table = result.to_frame() if output.as_json else result.overview()
+    show(output.as_json, result.summary(), table, files, n_examples=n_examples)

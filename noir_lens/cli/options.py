@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from noir_lens.cli.entry import app
 from noir_lens.cli.places import RunFolder
-from noir_lens.core.messages import NoirLensError, log
+from noir_lens.core.messages import NoirLensError, log, notify
 
 if TYPE_CHECKING:
     from noir_lens.tasks.task import Task
@@ -34,7 +34,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier resul
 
 @dataclass(frozen=True)
 class SourceOptions:
-    data: Annotated[str, Argument(help="A file or folder, hf:NAME, or built-in spam or sentiment.")]
+    data: Annotated[str, Argument(help="A file or folder, hf:NAME, or a built-in task.")]
     text: Annotated[str | None, Option(help="The column of texts: a name, or a number from 0.")] = (
         None
     )
@@ -71,6 +71,12 @@ class DataOptions(SourceOptions):
     max_text_tokens: Annotated[int | None, Option(help="Cut texts here.  [default: 512]")] = None
 
     def load(self, **task_options: Any) -> "Task":
+        from noir_lens.tasks.task import check_task
+
+        check_task(task := self._read(**task_options))
+        return task
+
+    def _read(self, **task_options: Any) -> Any:
         from noir_lens.readers import load_task
 
         given = {
@@ -109,6 +115,39 @@ class DataOptions(SourceOptions):
                 f"Cannot read --label-map {self.label_map!r}; write it as 0=negative,1=positive."
             )
         return {label: word or None for label, word in pairs}
+
+
+@dataclass(frozen=True)
+class ExampleOptions(DataOptions):
+    """For the commands that also take completions."""
+
+    prompt: Annotated[str | None, Option(help="Completions: the column of prompts.")] = None
+    answer: Annotated[str | None, Option(help="Completions: the column of answers.")] = None
+    rival: Annotated[str | None, Option(help="Completions: the column of wrong answers.")] = None
+    corrupted: Annotated[
+        str | None, Option(help="Completions: the column of corrupted prompts, or their template.")
+    ] = None
+    skip_unusable: Annotated[
+        bool, Option("--skip-unusable", help="Set aside completions that the model cannot take.")
+    ] = False
+
+    def load(self, **task_options: Any) -> Any:
+        columns = {name: getattr(self, name) for name in ("prompt", "answer", "rival")}
+        corrupted = self.corrupted and parse_template(self.corrupted)
+        return self._read(**columns, corrupted=corrupted, **task_options)
+
+    def sample(self, task: Any, model: Any, at_most: int, seed: int) -> Any:
+        """Up to `at_most` distinct examples, balanced by class. Says how many."""
+        from noir_lens.tasks.completions import Completions
+
+        if isinstance(task, Completions) and self.skip_unusable:
+            task = task.usable(model)
+        elif isinstance(task, Completions):
+            task.tokens(model)  # so that an unusable row is named by its place in the file
+        sample = task.distinct().balanced(at_most, seed)
+        how = "" if isinstance(task, Completions) else ", balanced by class"
+        notify(f"Reading {len(sample)} of the {len(task)} examples{how}.")
+        return sample
 
 
 @dataclass(frozen=True)

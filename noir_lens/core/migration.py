@@ -54,7 +54,16 @@ def _comparison(fields: Fields) -> Fields:
     return fields | {"recommended": "unsteered"}
 
 
-_UPGRADES: dict[str, Callable[[Fields], Fields]] = {"origin": _origin, "comparison": _comparison}
+def _relay_steering(fields: Fields) -> Fields:
+    """Its strength, in logits, was called a magnitude."""
+    return {"strength" if name == "magnitude" else name: value for name, value in fields.items()}
+
+
+_UPGRADES: dict[str, Callable[[Fields], Fields]] = {
+    "origin": _origin,
+    "comparison": _comparison,
+    "relay-steering": _relay_steering,
+}
 
 
 def from_format_1(name: str, fields: Fields) -> tuple[str, Fields]:

@@ -6,6 +6,9 @@ from jaxtyping import Int
 from noir_lens.core.messages import check_whole
 from noir_lens.core.stats import Targets
 
+_DRAWS = 200
+_FEWEST_TO_RESAMPLE = 5  # of a class: a bootstrap of fewer barely varies, and shows no doubt
+
 
 def seeded(seed: int) -> np.random.Generator:
     """A generator of our own, so that global random state is never touched."""
@@ -39,3 +42,9 @@ def resamples(
         rows = np.flatnonzero(targets == label)
         draws[:, rows] = rng.choice(rows, (count, len(rows)))
     return draws
+
+
+def bootstrap(targets: Targets) -> Int[np.ndarray, "draw example"]:
+    """The draws behind every bootstrap interval. There are none if a class is too small."""
+    enough = np.unique(targets, return_counts=True)[1].min() >= _FEWEST_TO_RESAMPLE
+    return resamples(targets, _DRAWS if enough else 0, seeded(0))

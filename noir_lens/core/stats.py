@@ -19,8 +19,11 @@ def class_weights(targets: Targets) -> Weights:
 
 
 def chance(targets: Targets) -> float:
-    """The balanced accuracy of any answer that ignores the text."""
-    return 1 / len(np.unique(targets))
+    """The balanced accuracy of any answer that ignores the text.
+
+    Completions have one target, the answer, which a coin would choose over its rival half the time.
+    """
+    return 1 / max(len(np.unique(targets)), 2)
 
 
 def balanced_accuracy(logits: Logits, targets: Targets, weights: Weights | None = None) -> Scores:

@@ -12,6 +12,27 @@ from noir_lens.engine.packing import Pack
 from noir_lens.model.network import AttentionRule
 
 
+def attend_from(
+    positions: Int[Tensor, "#row query"],
+    rule: AttentionRule,
+    queries: Float[Tensor, "row query head d_head"],
+    keys: Float[Tensor, "row pos kv_head d_head"],
+    values: Float[Tensor, "row pos kv_head d_head"],
+) -> Float[Tensor, "row query head d_head"]:
+    """Causal attention from some positions of each row's prompt onto all of it."""
+    seen = torch.arange(keys.shape[1], device=keys.device)
+    # Queries that are only padding must see something, or their NaNs would reach the gradients.
+    asking = positions.to(keys.device).clamp(max=len(seen) - 1)
+    visible = _visible(asking[:, None, :, None], seen, rule)
+    q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
+    if rule.soft_cap is None:
+        z = scaled_dot_product_attention(q, k, v, visible, scale=rule.scale, enable_gqa=True)
+    else:
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        z = _pattern(q.float() @ k.float().mT, visible, rule).to(v) @ v
+    return z.transpose(1, 2)
+
+
 def attend_within(
     pack: Pack,
     rule: AttentionRule,
@@ -22,15 +43,8 @@ def attend_within(
     """Causal attention, in which each token sees the shared start and its own prompt."""
 
     def attend(asking: Tensor, seen: Tensor) -> Tensor:
-        positions = torch.arange(seen.shape[1], device=queries.device)
-        visible = _visible(positions[-asking.shape[1] :, None], positions, rule)
-        q, k, v = (x.transpose(1, 2) for x in (queries[asking], keys[seen], values[seen]))
-        if rule.soft_cap is None:
-            z = scaled_dot_product_attention(q, k, v, visible, scale=rule.scale, enable_gqa=True)
-        else:
-            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-            z = _pattern(q.float() @ k.float().mT, visible, rule).to(v) @ v
-        return z.transpose(1, 2)
+        positions = torch.arange(seen.shape[1])[None, -asking.shape[1] :]
+        return attend_from(positions, rule, queries[asking], keys[seen], values[seen])
 
     own, real = pack.own.to(queries.device), pack.real.to(queries.device)
     start = torch.arange(pack.shared, device=queries.device)[None]
@@ -86,8 +100,8 @@ class Cache:
 
 
 def _visible(
-    asking: Int[Tensor, "query 1"], seen: Int[Tensor, " key"], rule: AttentionRule
-) -> Bool[Tensor, "query key"]:
+    asking: Int[Tensor, "*query 1"], seen: Int[Tensor, " key"], rule: AttentionRule
+) -> Bool[Tensor, "*query key"]:
     return (seen <= asking) & (seen > asking - (rule.window or len(seen)))
 
 

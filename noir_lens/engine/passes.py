@@ -43,7 +43,7 @@ def traces(
     with progress("Reading", len(prompts.tokens), "example") as bar:
         for rows, kept in jobs:
             trace = engine(net, prompts.take(rows), kept, (edit or Edit()).take(rows))
-            _check_finite(net, trace.resid)
+            check_finite(net, trace.resid)
             yield rows, trace
             del trace  # or two batches would be in memory at once
             bar.update(len(rows))
@@ -109,7 +109,7 @@ def _checked_plain_pass(net: Network, prompt: Prompts, edit: Edit) -> Tensor:
         raise net.unsupported(
             f"does not show {net.n_heads} heads of size {net.d_head} in each layer"
         )
-    _check_finite(net, logits[:, list(prompt.label_ids)])
+    check_finite(net, logits[:, list(prompt.objective.candidates)])
     # Settings such as TF32 make a float32 model round as float16 does.
     rounding = [net.embedding.dtype, torch.float32 if in_full_precision(net) else torch.float16]
     tolerance = max(_FLOAT32_GAP, *(16 * torch.finfo(dtype).eps for dtype in rounding))
@@ -121,7 +121,7 @@ def _checked_plain_pass(net: Network, prompt: Prompts, edit: Edit) -> Tensor:
     return final
 
 
-def _check_finite(net: Network, values: Tensor) -> None:
+def check_finite(net: Network, values: Tensor) -> None:
     if not values.isfinite().all():
         overflows = net.embedding.dtype == torch.float16
         way_out = "load it in bfloat16 or float32" if overflows else "check its weights and hooks"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
-from noir_lens.core import limits
+from noir_lens.core import limits, stats
 from noir_lens.core.messages import NoirLensError, check_choice
 from noir_lens.core.sampling import fold_numbers, round_robin, seeded
 from noir_lens.engine import VIEWS, Edit, Keep, Trace, traces
@@ -18,9 +18,9 @@ from noir_lens.engine.subsets import subset
 from noir_lens.model import Network, as_network
 from noir_lens.model.memory import check_room
 from noir_lens.model.notes import notes_on
-from noir_lens.tasks import copies
+from noir_lens.tasks.examples import Examples, check_examples
+from noir_lens.tasks.objectives import Objective, is_on_top
 from noir_lens.tasks.prompts import Prompts
-from noir_lens.tasks.task import Task, check_task
 
 SAMPLE_SIZE = 128
 _FOLDS = 5
@@ -31,8 +31,8 @@ POSITIONS = ("answer", "all")
 class Recording:
     """A pass over a task. Edits can be replayed on a sample of up to `SAMPLE_SIZE` examples."""
 
-    task: Task
-    train: Task
+    task: Examples
+    train: Examples
     """The examples as they were given. `task` has injected copies too, when hardening."""
     seed: int
     net: Network = field(repr=False)
@@ -74,34 +74,40 @@ class Recording:
             groups=self.groups[rows],
         )
 
-    def label_logits(self, stream: torch.Tensor) -> np.ndarray:
-        """The lens on some streams, as `[..., label]`."""
+    @cached_property
+    def objective(self) -> Objective:
+        """What is asked of the model on the sample."""
+        return self.prompts.objective.take(self.sample_rows)
+
+    def scores(self, stream: Float[torch.Tensor, "*batch example d_model"]) -> stats.Logits:
+        """The lens on some streams of the sample, with a logit for each label."""
         with torch.no_grad():
-            return self.net.logits(stream, self.prompts.label_ids).double().numpy()
+            return self.objective.read(self.net.logits, stream).double().numpy()
 
     @cached_property
     def unsteered(self) -> Float[np.ndarray, "example label"]:
         """The sample's own label logits."""
-        return self.label_logits(self.sample.resid[:, -1])
+        return self.scores(self.sample.resid[:, -1])
 
     def what_if(self, edits: Sequence[Edit]) -> Float[np.ndarray, "edit example label"]:
         """The sample's label logits under each edit."""
         with self.net.evaluating():
-            return self.label_logits(self.sample.what_if(edits))
+            return self.scores(self.sample.what_if(edits))
 
     def answers(self, edit: Edit) -> tuple[Float[np.ndarray, "example label"], float]:
         """The sample's label logits under an edit, and how often the top token is then a label."""
         with self.net.evaluating():
             (final,) = self.sample.what_if([edit])
-            tops = self.net.logits(final).argmax(-1).numpy()
-        return self.label_logits(final), float(np.isin(tops, self.prompts.label_ids).mean())
+            logits = self.net.logits(final)
+        on_top = is_on_top(logits, self.objective.answers())
+        return self.scores(final), float(on_top.float().mean())
 
     def stream_norm(self, layer: int) -> float:
         """The median norm of the stream that enters a layer, at the answer position."""
         return float(self.trace.resid[:, layer - 1].norm(dim=-1).quantile(0.5))
 
-    def check_fits(self, model: Any, task: Task) -> None:
-        def contents(task: Task) -> tuple[Any, ...]:
+    def check_fits(self, model: Any, task: Examples) -> None:
+        def contents(task: Examples) -> tuple[Any, ...]:
             return task.texts, task.labels, task.format.for_model(model)
 
         same_model = model is self.net.model and notes_on(as_network(model)) is self.notes
@@ -113,7 +119,7 @@ class Recording:
             )
 
 
-def record(model: Any, task: Task, *, positions: str = "answer", seed: int = 0) -> Recording:
+def record(model: Any, task: Examples, *, positions: str = "answer", seed: int = 0) -> Recording:
     """Run the model over a task once, for `chronometry` and `discover` to share as `recording=`."""
     check_choice("positions", positions, POSITIONS)
     check_trainable(task)
@@ -121,8 +127,8 @@ def record(model: Any, task: Task, *, positions: str = "answer", seed: int = 0) 
     return record_keeping(as_network(model), task, keep, seed)
 
 
-def record_keeping(net: Network, task: Task, keep: Keep, seed: int) -> Recording:
-    prompts = task.prompts(net.model)
+def record_keeping(net: Network, task: Examples, keep: Keep, seed: int) -> Recording:
+    prompts = task.tokenized(net.model)
     at_least = limits.MIN_TRAIN_PER_CLASS * len(task.classes)
     rows = round_robin(task.targets, max(SAMPLE_SIZE, at_least), seeded(seed))
     _check_memory(net, prompts, rows, keep)
@@ -131,18 +137,18 @@ def record_keeping(net: Network, task: Task, keep: Keep, seed: int) -> Recording
         _, sample = first = next(parts)
         whole = Trace.join((part for some in ([first], parts) for part in some), len(task))
     state = (notes_on(net), net.user_hooks())
-    alike = copies.groups(task.cores, task.targets, across_labels=True)
-    groups = copies.merged(alike, copies.prompt_digests(prompts.tokens))
+    groups = task.groups_given(prompts, across_labels=True)
     return Recording(task, task, seed, net, prompts, keep, whole, sample, rows, *state, groups)
 
 
-def check_trainable(task: Task) -> None:
-    check_task(task)
+def check_trainable(task: Examples) -> None:
+    check_examples(task)
     task.check_every_class_occurs()
-    counts = np.bincount(task.targets, minlength=len(task.classes))
+    labels, counts = np.unique(task.targets, return_counts=True)
     if counts.min() < limits.MIN_TRAIN_PER_CLASS:
+        rarest = task.classes[labels[counts.argmin()]]
         raise NoirLensError(
-            f"Too few examples: {task.classes[counts.argmin()]!r} has {counts.min()}; train on "
+            f"Too few examples: {rarest!r} has {counts.min()}; train on "
             f"at least {limits.MIN_TRAIN_PER_CLASS} of each class, and better 25."
         )
     if len(task) > limits.MAX_TRAIN_EXAMPLES:
@@ -153,8 +159,7 @@ def check_trainable(task: Task) -> None:
 
 
 def _check_memory(net: Network, prompts: Prompts, rows: list[int], keep: Keep) -> None:
-    kv_heads = getattr(net.model.cfg, "n_key_value_heads", None) or net.n_heads
-    per_token = 2 * kv_heads * net.d_head + keep.everywhere * net.d_model
+    per_token = 2 * net.n_units("k") * net.d_head + keep.everywhere * net.d_model
     tokens = sum(len(prompts.tokens[row]) for row in rows)
     kept_layers = net.n_layers - (keep.replay_from or 0)
     for_replay = tokens * kept_layers * per_token * net.embedding.element_size()

@@ -13,15 +13,18 @@ from noir_lens.engine.recording import Recording
 from noir_lens.experiments.protocol import Readout
 from noir_lens.steering.base import Steering
 from noir_lens.steering.constant import ConstantSteering, constant_steering
-from noir_lens.tasks.task import Task
+from noir_lens.tasks.examples import Examples
 
 
 def label_bias(recording: Recording) -> Readout:
     """The model's label logits, less their mean over the train examples."""
-    net, label_ids = recording.net, recording.prompts.label_ids
-    logits = recording.label_logits(recording.trace.resid[:, -1])
-    bias = stats.mean_logits(logits, recording.task.targets)
-    return lambda _texts, trace: net.logits(trace.resid[:, -1], label_ids).numpy() - bias
+    lens, objective = recording.net.logits, recording.prompts.objective
+
+    def own(trace: Trace) -> np.ndarray:
+        return objective.read(lens, trace.resid[:, -1]).double().numpy()
+
+    bias = stats.mean_logits(own(recording.trace), recording.task.targets)
+    return lambda _texts, trace: own(trace) - bias
 
 
 def random_directions(
@@ -32,7 +35,7 @@ def random_directions(
     If none of the steerings is constant, they have the place and typical size of the first.
     """
     like = next((one for one in steerings if isinstance(one, ConstantSteering)), steerings[0])
-    norms = {like.layer: like.relative_norm * recording.stream_norm(like.layer)}
+    norms = {like.entry_layer: like.relative_norm * recording.stream_norm(like.entry_layer)}
     if isinstance(like, ConstantSteering):
         norms = {layer: float(vector.norm()) for layer, vector in like.vectors.items()}
     rng, draws = seeded(recording.seed), []
@@ -65,7 +68,7 @@ def linear_probe(recording: Recording) -> Readout:
     return scores
 
 
-def tfidf(train: Task) -> Readout:
+def tfidf(train: Examples) -> Readout:
     """What needs no model at all: logistic regression on character n-grams within words."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression

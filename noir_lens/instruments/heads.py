@@ -1,22 +1,28 @@
 """What each attention head does to the answer: its direct push, and attribution patching."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from einops import einsum
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from noir_lens import plots
 from noir_lens.core import stats
+from noir_lens.core.messages import NoirLensError, progress
 from noir_lens.core.result import Result
 from noir_lens.engine import Edit, Keep, Trace, traces
-from noir_lens.engine.recording import check_trainable
+from noir_lens.engine.recording import Recording, check_trainable
+from noir_lens.instruments.direct import direct_effects
+from noir_lens.instruments.swaps import swap_batches
 from noir_lens.model import Network, as_network
+from noir_lens.tasks.examples import Examples, check_examples
+from noir_lens.tasks.objectives import Objective
+from noir_lens.tasks.prompts import Prompts
 from noir_lens.tasks.task import Task
 
 PerHead = Float[np.ndarray, "example layer head"]
@@ -24,13 +30,14 @@ PerHead = Float[np.ndarray, "example layer head"]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class HeadScores(Result, tag="head-scores"):
-    """Each head's effect on each example's margin (its label over its best rival), in logits."""
+    """Each head's effect on each example's margin (its answer over its best rival), in logits."""
 
     direct: PerHead
     """What the head adds to the margin by the direct path. Negative opposes the right answer."""
     attribution: PerHead
-    """How the margin would change, to first order, given the rival class's mean `hook_z`."""
+    """How the margin would change, to first order, were its `hook_z` taken from `donor`."""
     targets: Int[np.ndarray, " example"]
+    donor: str = "the rival class's mean, at the answer position"
 
     @property
     def adversarial_strength(self) -> Float[np.ndarray, "layer head"]:
@@ -49,8 +56,9 @@ class HeadScores(Result, tag="head-scores"):
     def summary(self) -> str:
         top = self.overview().iloc[0]
         return (
-            f"head {top['head']:.0f} of layer {top['layer']:.0f} has the largest attribution, "
-            f"{top['attribution']:.3g} logits."
+            f"head {top['head']:.0f} of layer {top['layer']:.0f} has the largest attribution: with "
+            f"its output from {self.donor}, the margin changes by about "
+            f"{top['attribution']:+.3g} logits."
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -61,6 +69,7 @@ class HeadScores(Result, tag="head-scores"):
             "attribution": self.mean_attribution,
         }
         columns["adversarial_strength"] = self.adversarial_strength
+        columns["direct"] = self._mean(self.direct)
         return pd.DataFrame({name: np.ravel(column) for name, column in columns.items()})
 
     def overview(self) -> pd.DataFrame:
@@ -68,116 +77,109 @@ class HeadScores(Result, tag="head-scores"):
 
     def plot(self, chosen: Sequence[tuple[int, int]] = ()) -> Any:
         """Layer-by-head maps, with the `chosen` (layer, head) pairs outlined."""
-        return plots.head_maps(self.mean_attribution, self.adversarial_strength, chosen)
+        helps = (-self.mean_attribution, self._mean(self.direct), -self.adversarial_strength)
+        return plots.head_maps(*helps, self.donor, chosen)
 
     def _mean(self, scores: PerHead) -> Float[np.ndarray, "layer head"]:
         return np.tensordot(stats.class_weights(self.targets), scores, 1)
 
 
-def head_scores(model: Any, task: Task) -> HeadScores:
-    """Both scores of every head, for every example of a task."""
-    check_trainable(task)
-    net, prompts = as_network(model), task.prompts(model)
+def head_scores(model: Any, task: Examples) -> HeadScores:
+    """Each head's direct effect and its attribution, for every example of a task.
+
+    On completions, attribution covers every position, and takes the heads' outputs from the
+    corrupted prompts, or else from their mean. On a labelled task it covers the answer position,
+    and takes them from the rival class's mean.
+    """
+    check_examples(task)
+    if isinstance(task, Task):
+        check_trainable(task)
+    net, prompts = as_network(model), task.tokenized(model)
     with net.evaluating():
+        if not isinstance(task, Task):
+            return _at_every_position(net, prompts)
         parts = traces(net, prompts, Keep(heads=True, replay_from=0))
         effects = [
-            (rows, *_effects(net, trace, prompts.label_ids, task.targets[rows]))
-            for rows, trace in parts
+            (rows, *_effects(net, trace, prompts.objective.take(rows))) for rows, trace in parts
         ]
     rows, *columns = zip(*effects, strict=True)
     order = np.concatenate(rows).argsort()
     return _scores(task.targets, *(torch.cat(column)[order] for column in columns))
 
 
-def score_heads(
-    net: Network, trace: Trace, label_ids: Sequence[int], targets: np.ndarray
-) -> HeadScores:
-    """Both scores of every head, from a trace that can be replayed from layer 0."""
-    with net.evaluating():
-        return _scores(targets, *_effects(net, trace, label_ids, targets))
+def score_heads(recording: Recording) -> HeadScores:
+    """Both scores of every head at the answer position, for a recording's sample."""
+    with recording.net.evaluating():
+        effects = _effects(recording.net, recording.sample, recording.objective)
+    return _scores(recording.sample_targets, *effects)
 
 
-@dataclass(frozen=True)
-class Writes:
-    """How a layer's heads reach the stream: `z @ weights`, times each example's `scale`."""
-
-    weights: Float[Tensor, "head d_head d_model"]
-    bias: Float[Tensor, " d_model"]
-    scale: Float[Tensor, "example 1"]
-
-    @classmethod
-    def of(cls, net: Network, layer: int, z: Float[Tensor, "example head d_head"]) -> "Writes":
-        scale = torch.ones(len(z), 1)
-        if not net.has_heads(layer):
-            return cls(torch.zeros(*z.shape[1:], net.d_model), torch.zeros(net.d_model), scale)
-        weights, bias = net.output_weights(layer), net.output_bias(layer)
-        if (norm := net.norm_after_attention(layer)) is not None:
-            frozen = _FrozenNorm.at(net, norm, z.flatten(1) @ weights.flatten(0, 1) + bias)
-            weights, bias, scale = frozen.apply(weights), frozen.apply(bias), frozen.scale
-        return cls(weights, bias, scale * net.attention_multiplier(layer))
+def head_name(layer: Any, head: Any) -> str:
+    return f"L{layer}H{head}"
 
 
-@dataclass(frozen=True)
-class _FrozenNorm:
-    """A norm with its scale held as it was for each example, which leaves a linear map."""
+def checked_heads(heads: Any, n_layers: int, n_heads: int) -> tuple[tuple[int, int], ...]:
+    """Some (layer, head) pairs, each once and as plain numbers."""
+    pairs = (
+        [tuple(x) if isinstance(x, Iterable) else (x,) for x in heads]
+        if isinstance(heads, Iterable)
+        else []
+    )
+    if not pairs or not all(
+        len(pair) == 2
+        and all(isinstance(x, Integral) for x in pair)
+        and 0 <= pair[0] < n_layers
+        and 0 <= pair[1] < n_heads
+        for pair in pairs
+    ):
+        raise NoirLensError(
+            f"heads={heads!r:.60} will not do; give a list of (layer, head) pairs, from (0, 0) "
+            f"to ({n_layers - 1}, {n_heads - 1})."
+        )
+    return tuple(dict.fromkeys((int(layer), int(head)) for layer, head in pairs))
 
-    gain: Float[Tensor, " d_model"]
-    centres: bool
-    scale: Float[Tensor, "example 1"]
 
-    @classmethod
-    def at(cls, net: Network, norm: nn.Module | None, inputs: Tensor) -> "_FrozenNorm":
-        # Norms differ in where they keep their gain, and what they add to it. So ask the module.
-        ones = torch.ones(net.d_model)
-        signs = ones * (-1) ** torch.arange(net.d_model)
-        bias, flat, striped = net.normalise(norm, 64 * torch.stack([0 * ones, ones, signs]))
-        gain = (striped - bias) * signs
-        unscaled = cls(gain, bool((flat - bias).norm() < gain.norm() / 2), torch.ones(1, 1))
-        linear, actual = unscaled.apply(inputs), net.normalise(norm, inputs) - bias
-        scale = (actual * linear).sum(-1) / linear.square().sum(-1).clamp(min=1e-30)
-        return cls(gain, unscaled.centres, scale[:, None])
-
-    def apply(self, vectors: Tensor) -> Tensor:
-        """The map, without the scale."""
-        return self._centred(vectors) * self.gain
-
-    def pull_back(self, directions: Float[Tensor, "example d_model"]) -> Tensor:
-        """The directions before the norm that read what these read after it."""
-        return self._centred(directions * self.gain) * self.scale
-
-    def _centred(self, vectors: Tensor) -> Tensor:
-        return vectors - vectors.mean(-1, keepdim=True) if self.centres else vectors
+def _at_every_position(net: Network, prompts: Prompts) -> HeadScores:
+    direct, attribution = torch.empty(2, len(prompts.tokens), net.n_layers, net.n_heads)
+    with progress("Reading", len(prompts.tokens), "example") as bar:
+        for batch in swap_batches(net, prompts, "z"):
+            ends = (batch.reruns.whole.example, batch.reruns.lengths - 1)
+            z = torch.stack([layer[ends].float().cpu() for layer in batch.own.values()], 1)
+            direct[batch.rows] = direct_effects(net, batch.objective, batch.final, z)
+            attribution[batch.rows] = batch.attribution.sum(-1)
+            bar.update(len(batch.rows))
+            del batch  # or two would be in memory at once
+    donor = "the corrupted prompts" if prompts.corrupted else "its mean over the prompts"
+    return HeadScores(direct.numpy(), attribution.numpy(), prompts.objective.targets, donor)
 
 
 def _effects(
-    net: Network, trace: Trace, label_ids: Sequence[int], targets: np.ndarray
+    net: Network, trace: Trace, objective: Objective
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each example: its counter, its `z`, each head's direct push, the margin's gradient."""
     net.check_differentiable()
     final, z = trace.resid[:, -1], trace.z
-    counters = torch.from_numpy(stats.counters(net.logits(final, label_ids).numpy(), targets))
-    one_hot = torch.eye(len(label_ids))
-    contrast = one_hot[targets] - one_hot[counters]
-    reads = _FrozenNorm.at(net, net.final_norm, final).pull_back(
-        contrast @ net.unembedding(label_ids)
-    )
-    direct = []
-    for layer in range(net.n_layers):
-        writes = Writes.of(net, layer, z[:, layer])
-        along = einsum(reads * writes.scale, writes.weights, "b m, h d m -> b h d")
-        direct.append((along * z[:, layer]).sum(-1))
+    counters = stats.counters(objective.read(net.logits, final).numpy(), objective.targets)
 
     def margin(rows: list[int], stream: Tensor) -> Tensor:
-        return (net.logits(stream, label_ids) * contrast[rows]).sum()
+        own = objective.take(rows)
+        return own.margins(own.read(net.logits, stream)).sum()
 
     nudges = Edit(z={layer: torch.zeros_like(z[:, layer]) for layer in range(net.n_layers)})
     slopes = torch.stack(trace.gradients(nudges, margin), 1)
-    return counters, z.clone(), torch.stack(direct, 1), slopes
+    return torch.from_numpy(counters), z.clone(), direct_effects(net, objective, final, z), slopes
 
 
 def _scores(
     targets: np.ndarray, counters: Tensor, z: Tensor, direct: Tensor, slopes: Tensor
 ) -> HeadScores:
-    means = torch.stack([z[targets == label].mean(0) for label in range(targets.max() + 1)])
+    """A rival with no examples of its own, as in completions, gets the mean of all."""
+    rivals = range(int(counters.max()) + 1)
+    means = torch.stack([(z[targets == x] if x in targets else z).mean(0) for x in rivals])
     attribution = ((means[counters] - z) * slopes).sum(-1)
-    return HeadScores(direct.numpy(), attribution.numpy(), targets)
+    scores = HeadScores(direct.numpy(), attribution.numpy(), targets)
+    return (
+        scores
+        if len(set(targets)) > 1
+        else replace(scores, donor="its mean, at the answer position")
+    )

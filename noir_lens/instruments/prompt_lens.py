@@ -16,13 +16,16 @@ from noir_lens import plots
 from noir_lens.core.messages import NoirLensError, notify
 from noir_lens.core.result import Result
 from noir_lens.engine.passes import choose_engine
+from noir_lens.instruments.readings import ROWS_TO_UNEMBED, read_layers
 from noir_lens.model import Network, as_network
 from noir_lens.steering.base import Steering
-from noir_lens.tasks.prompts import SLOT, Prompts
+from noir_lens.tasks.objectives import AmongLabels
+from noir_lens.tasks.prompts import SLOT, Prompts, lone_prompt
 from noir_lens.tasks.task import Task
 from noir_lens.tasks.templates import escaped
+from noir_lens.tasks.tokenizing import readable
 
-_ROWS_TO_UNEMBED = 128  # more would outgrow the blocks that the allocator reuses
+_LIKELIEST = 3  # how many of the model's own top tokens stand in for labels, if none are given
 _POSITIONS_SHOWN = 10
 
 
@@ -96,7 +99,7 @@ class PromptLens(Result, tag="prompt-lens"):
 
 
 def read_prompt(
-    model: Any, prompt: str, labels: Sequence[str], steering: Steering | None
+    model: Any, prompt: str, labels: Sequence[str] | None, steering: Steering | None
 ) -> PromptLens:
     """The lens on an ordinary call of the model, so that the user's own hooks take part."""
     net = as_network(model)
@@ -106,15 +109,19 @@ def read_prompt(
         streams = _streams(net, prompts.tokens[0], steering)
         if not streams.isfinite().all():
             raise NoirLensError(f"{net.name} overflows on this prompt; load it in float32.")
-        rows = streams.flatten(0, 1).split(_ROWS_TO_UNEMBED)
+        rows = streams.flatten(0, 1).split(ROWS_TO_UNEMBED)
         tops = [net.logits(part).softmax(-1).max(-1) for part in rows]
-        logits = net.logits(streams[None, :, -1], prompts.label_ids)
-        mass = answer_mass(net, streams[None, :, -1], prompts.label_ids)
+        label_ids = prompts.objective.candidates
+        if labels is None:
+            label_ids = tuple(net.logits(streams[-1, -1]).topk(_LIKELIEST).indices.tolist())
+            labels = _distinct([model.tokenizer.decode([token]) for token in label_ids])
+        objective = AmongLabels(label_ids, np.zeros(1, np.int64))
+        logits, mass, _ = read_layers(net, streams[None, :, -1], objective)
     chances, ids = (torch.cat(x).view(streams.shape[:2]).numpy() for x in zip(*tops, strict=True))
     return PromptLens(
         model=net.name,
         classes=tuple(labels),
-        tokens=tuple(model.tokenizer.decode([token]) for token in prompts.tokens[0]),
+        tokens=readable(model.tokenizer, prompts.tokens[0]),
         logits=logits.numpy(),
         answer_mass=mass.numpy(),
         top_ids=ids,
@@ -129,28 +136,26 @@ def first_of_last_run(holds: np.ndarray) -> int | None:
     return int(len(holds) - holds[::-1].cumprod().sum()) if holds[-1] else None
 
 
-def answer_mass(
-    net: Network, streams: Float[Tensor, "example layer d_model"], label_ids: Sequence[int]
-) -> Float[Tensor, "example layer"]:
-    """The labels' share of the whole vocabulary's probability, under the lens."""
-    masses = [
-        net.logits(rows).softmax(-1)[:, list(label_ids)].sum(-1)
-        for rows in streams.flatten(0, 1).split(_ROWS_TO_UNEMBED)
-    ]
-    return torch.cat(masses).view(streams.shape[:2])
+def _distinct(texts: list[str]) -> list[str]:
+    """Tokens that are parts of a character all read alike."""
+    return [f"{x} #{i + 1}" if texts.count(x) > 1 else x for i, x in enumerate(texts)]
 
 
-def _encoded(model: Any, prompt: str, labels: Sequence[str], steering: Steering | None) -> Prompts:
+def _encoded(
+    model: Any, prompt: str, labels: Sequence[str] | None, steering: Steering | None
+) -> Prompts:
     if not prompt.strip():
         raise NoirLensError("The prompt is empty; give the text that the labels would follow.")
+    own = steering.origin.format if steering else None
+    bos = own.prepend_bos if own else None
+    if labels is None:
+        return lone_prompt(model, prompt, bos)
     if isinstance(labels, str) or len(labels) < 2 or not all(isinstance(x, str) for x in labels):
         raise NoirLensError(
             'One prompt needs two or more words to compare; give them as labels=["yes", "no"].'
         )
     # Under a steering that scores stand-ins, each label keeps the one that it was fitted with.
-    own = steering.origin.format if steering else None
     classes = own.classes if own and set(labels) <= set(own.stand_ins) else labels
-    bos = own.prepend_bos if own else None
     task = Task([], [], classes=classes, template=SLOT + escaped(prompt), prepend_bos=bos)
     fitted = task.format.for_model(model)
     if fitted.codes:
@@ -161,8 +166,8 @@ def _encoded(model: Any, prompt: str, labels: Sequence[str], steering: Steering 
             f"The prompt has {len(prompts.tokens[0]):,} tokens, and the model takes "
             f"{fitted.context:,}; shorten it."
         )
-    ids = dict(zip(classes, prompts.label_ids, strict=True))
-    return replace(prompts, label_ids=tuple(ids[label] for label in labels))
+    ids = dict(zip(classes, prompts.objective.candidates, strict=True))
+    return replace(prompts, objective=AmongLabels(tuple(ids[label] for label in labels)))
 
 
 def _streams(

@@ -16,7 +16,7 @@ from noir_lens.engine.recording import Recording
 from noir_lens.methods.explorer import Controls, Explorer
 from noir_lens.steering.base import Steering
 from noir_lens.steering.evaluation import label_caveat
-from noir_lens.tasks.task import Task
+from noir_lens.tasks.examples import Examples
 
 UNIT = 0.1
 """A magnitude of 1, as a share of the train examples' median residual norm where it is added."""
@@ -162,7 +162,7 @@ class Discovery(Result, tag="discovery"):
         """By name, the controls that this method brings: label scores from an unsteered trace."""
         return {}
 
-    def explore(self, model: Any, task: Task) -> Explorer:
+    def explore(self, model: Any, task: Examples) -> Explorer:
         """Notebook sliders that redraw the steering's effect on a task, from one pass over it.
 
         On the train examples, Deep Noir's sliders reach every layer; on others, the searched ones.

@@ -19,7 +19,7 @@ from noir_lens.model import as_network
 from noir_lens.steering.base import Steering
 from noir_lens.steering.evaluation import label_caveat
 from noir_lens.tasks.copies import digests
-from noir_lens.tasks.task import Task, check_task
+from noir_lens.tasks.examples import Examples, check_examples
 
 _TEXT_SHOWN = 90
 
@@ -49,11 +49,11 @@ class Explorer:
         steering: Steering,
         controls: Callable[[Recording, bool], Controls],
         model: Any,
-        task: Task,
+        task: Examples,
     ) -> None:
         widgets = import_extra("ipywidgets", "notebook")
         import_extra("anywidget", "notebook")  # plotly's FigureWidget is built on it
-        check_task(task)
+        check_examples(task)
         task.check_every_class_occurs()
         net = as_network(model)
         steering.check_fits(net)
@@ -66,7 +66,8 @@ class Explorer:
         self._controls = controls(recording, set(digests(task.texts)) == set(origin.train_digests))
 
         self.sliders = _sliders(widgets, self._controls)
-        self.figure = plots.margins(self._margins(self._recording.unsteered), self._examples.labels)
+        labels = [self._examples.classes[target] for target in self._examples.targets]
+        self.figure = plots.margins(self._margins(recording.unsteered), labels)
         self.status, self.table = widgets.HTML(), widgets.HTML(layout={"max_height": "20em"})
         parts = [widgets.HBox(list(self.sliders.values())), self.status, self.figure, self.table]
         self.widget = widgets.VBox(parts)
@@ -79,8 +80,9 @@ class Explorer:
         """A row for each example that the sliders' steering has fixed or broken."""
         examples, classes = self._examples, np.array(self._examples.classes)
         before, after = (classes[x.argmax(-1)] for x in (self._recording.unsteered, self.logits))
-        was_right, is_right = before == examples.labels, after == examples.labels
-        columns = {"change": np.where(is_right, "fixed", "broken"), "label": examples.labels}
+        labels = classes[examples.targets]
+        was_right, is_right = before == labels, after == labels
+        columns = {"change": np.where(is_right, "fixed", "broken"), "label": labels}
         columns |= {"unsteered": before, "steered": after, "text": examples.texts}
         table = pd.DataFrame(columns, index=self._rows)
         return table[was_right != is_right].sort_values("change", kind="stable")

@@ -1,6 +1,6 @@
 """From a model and a few labelled examples to a steering."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from noir_lens.methods.discoveries import Discovery
 from noir_lens.methods.interface import Method, choose_methods
 from noir_lens.model import as_network
 from noir_lens.tasks import copies
+from noir_lens.tasks.examples import Examples
 from noir_lens.tasks.injections import with_injected_copies
 from noir_lens.tasks.task import Task
 
 
 def discover(
     model: Any,
-    train: Task,
+    train: Examples,
     *,
     method: str | Method = "deep-noir",
     seed: int = 0,
@@ -38,14 +39,19 @@ def discover(
 
 def record_for(
     model: Any,
-    train: Task,
-    methods: Iterable[Method],
+    train: Examples,
+    methods: Collection[Method],
     seed: int,
     harden: bool = False,
     given: Recording | None = None,
 ) -> Recording:
     """One recording that serves all the methods: a new one, or the `given` one once checked."""
     check_trainable(train)
+    if not isinstance(train, Task) and (harden or any(method.needs_labels for method in methods)):
+        raise NoirLensError(
+            "This needs labelled texts, and completions have no labels; give a Task, or use "
+            "method='deep-noir' without hardening."
+        )
     net = as_network(model)
     needs = [method.needs(net.n_layers) for method in methods]
     everywhere = any(need.everywhere for need in needs)
@@ -57,7 +63,7 @@ def record_for(
             )
         return given
     keep = Keep(True, min(need.replay_from or 0 for need in needs), everywhere)
-    if not harden:
+    if not (harden and isinstance(train, Task)):
         return record_keeping(net, train, keep, seed)
     task, originals = with_injected_copies(model, train, seed)
     recording = record_keeping(net, task, keep, seed)

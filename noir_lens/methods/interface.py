@@ -29,6 +29,8 @@ class Method(ABC):
     colour: ClassVar[str] = theme.INK
     by_default: ClassVar[bool] = False
     """Whether `compare` and the audit fit it when they are given no methods."""
+    needs_labels: ClassVar[bool] = True
+    """Whether it must have a labelled task, and refuses completions."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

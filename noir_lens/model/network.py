@@ -109,6 +109,30 @@ class Network(Steerable):
             return self.on_resid_pre(layer, on_zero_heads(hook, self.n_heads, self.d_head))
         return on_output(self.blocks[layer].attn.hook_z, hook)
 
+    def n_units(self, site: str) -> int:
+        """How many parts a site's activation has: heads, key and value heads, or just one."""
+        kv_heads = getattr(self.model.cfg, "n_key_value_heads", None) or self.n_heads
+        return {"z": self.n_heads, "q": self.n_heads, "k": kv_heads, "v": kv_heads}.get(site, 1)
+
+    def on_site(self, site: str, layer: int, hook: Hook) -> RemovableHandle:
+        """Hook "z", "q", "k", "v", "mlp" or "stream", and show it as `[token, unit, width]`."""
+        units, block = self.n_units(site), self.blocks[layer]
+
+        def by_token(activation: Tensor) -> Tensor | None:
+            width = self.d_model if site in ("mlp", "stream") else self.d_head
+            replacement = hook(activation.reshape(-1, units, width))
+            return None if replacement is None else replacement.reshape(activation.shape)
+
+        if site == "stream":
+            return self.on_resid_pre(layer, by_token)
+        if site != "mlp" and not self.has_heads(layer):
+            return self.on_resid_pre(layer, on_zero_heads(by_token, units, self.d_head))
+        try:
+            point = block.hook_mlp_out if site == "mlp" else getattr(block.attn, f"hook_{site}")
+        except AttributeError:
+            raise self.unsupported(f"has no hook on the {site} of layer {layer}") from None
+        return on_output(point, by_token)
+
     def step(
         self,
         layer: int,

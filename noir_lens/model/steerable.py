@@ -143,7 +143,7 @@ def _user_hooks(table: dict[int, Any]) -> dict[int, Any]:
 def _is_users(hook: Any) -> bool:
     if isinstance(hook, Scoped):
         return hook.scope()
-    home = getattr(hook, "__module__", None) or ""
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return hook is not nothing and not home.startswith(_PLUMBING)
 
 

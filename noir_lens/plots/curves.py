@@ -91,6 +91,33 @@ def crystallization_side_by_side(several: Sequence[Curves], subtitle: str) -> go
     return drawn.update_xaxes(theme.counting_axis("Layer", several[0].n_layers))
 
 
+def completion_curves(several: Sequence[Curves], subtitle: str) -> go.Figure:
+    """The answer's margin, probability and rank. Unequal depths share a relative axis."""
+    relative, alone = len({curves.n_layers for curves in several}) > 1, len(several) == 1
+    drawn = theme.figure(
+        f"The decision {when(several[0].layer)}" if alone else "Where the decision crystallizes",
+        f"{theme.escaped(subtitle, 44)}{'. ' * bool(subtitle)}The logit lens after each layer. "
+        "Dashed: the crystallization layer. Bands are 95% intervals.",
+        panels=["The answer's lead over its rival", "Its probability", "Its rank among all tokens"],
+        height=380 + 20 * (len(several) // 2),
+        horizontal_spacing=0.085,
+    )
+    for i, curves in enumerate(several):
+        shift, scale = (1, curves.n_layers) if relative else (0, 1)
+        for col, measure in enumerate(("margin", "probability", "rank"), 1):
+            line = curves.line(measure)
+            line = line.assign(layer=(line["layer"] + shift) / scale)
+            _add_line(drawn, line, theme.colour(i), theme.escaped(curves.name), col=col)
+        if curves.layer is not None:
+            drawn.add_vline((curves.layer + shift) / scale, line=_marker_line(theme.colour(i)))
+    drawn.update_yaxes(title="Mean margin (logits)", zeroline=True, zerolinecolor=theme.GREY, col=1)
+    drawn.update_yaxes(title="Mean probability", rangemode="tozero", col=2)
+    drawn.update_yaxes(title="Median rank", type="log", autorange="reversed", dtick=1, col=3)
+    depth = {"title": "Relative depth", "range": [0, 1.03], "dtick": 0.25}
+    drawn.update_xaxes(depth if relative else theme.counting_axis("Layer", several[0].n_layers))
+    return drawn.update_layout(showlegend=not alone)
+
+
 def when(layer: int | None) -> str:
     return "never crystallizes" if layer is None else f"crystallizes at layer {layer}"
 
@@ -122,10 +149,11 @@ def _add_line(
     *,
     shaded: bool = True,
     showlegend: bool = False,
+    col: int | None = None,
 ) -> None:
     if line["value"].isna().all():
         return
-    col = _COLUMNS[line["measure"].iloc[0]]
+    col = col or _COLUMNS[line["measure"].iloc[0]]
     if shaded:
         shade = theme.band(line["layer"], line["low"], line["high"], colour, legendgroup=name)
         drawn.add_trace(shade, 1, col)

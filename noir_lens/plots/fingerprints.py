@@ -63,7 +63,14 @@ def topology(maps: Maps, name: str, control_auroc: float) -> go.Figure:
         vertical_spacing=0.1,
     )
     for row, (measure, (_, unit, factor)) in enumerate(_MAPS.items(), 1):
-        theme.add_head_map(drawn, factor * maps[measure], unit, signed=measure != "reads", row=row)
+        theme.add_head_map(
+            drawn,
+            factor * maps[measure],
+            unit,
+            signed=measure != "reads",
+            row=row,
+            layers_across=True,
+        )
     return drawn.update_xaxes(title=None).update_xaxes(title="Layer", row=len(_MAPS))
 
 
@@ -216,7 +223,16 @@ def _add_maps(
             values = np.take_along_axis(values, order, 1)
             style |= {"x0": 0.5 / len(values), "dx": 1 / len(values), "customdata": order.T}
             style["hovertemplate"] = f"head %{{customdata}}: %{{z:.3g}} {unit}<extra></extra>"
-        theme.add_head_map(drawn, factor * values, unit, signed=signed, row=row, col=col, **style)
+        theme.add_head_map(
+            drawn,
+            factor * values,
+            unit,
+            signed=signed,
+            layers_across=True,
+            row=row,
+            col=col,
+            **style,
+        )
     if relative:
         drawn.update_yaxes(ticks="", row=row)
     top = drawn.get_subplot(row, 1).yaxis.domain[1]

@@ -19,22 +19,26 @@ _VIEW_TITLES = {
 
 def head_maps(
     attribution: Float[np.ndarray, "layer head"],
-    adversarial_strength: Float[np.ndarray, "layer head"],
+    direct: Float[np.ndarray, "layer head"],
+    opposing: Float[np.ndarray, "layer head"],
+    donor: str,
     chosen: Sequence[tuple[int, int]] = (),
 ) -> go.Figure:
-    """Both head scores in logits, with the `chosen` (layer, head) pairs outlined."""
+    """Three scores in logits, positive where a head helps. The `chosen` heads are outlined."""
     drawn = theme.figure(
-        "What each head does to the right answer's margin",
-        "The chosen heads are outlined." if chosen else "",
-        panels=["Attribution, given the rival class's output", "Adversarial strength"],
-        height=_height(attribution.shape[1]),
-        horizontal_spacing=0.2,
+        "How much each head helps the right answer",
+        f"Attribution compares the head's output with that from {donor}."
+        + " The chosen heads are outlined." * bool(chosen),
+        panels=["By every path: attribution", "By the direct path", "Its part against the answer"],
+        height=theme.map_height(len(attribution)),
+        horizontal_spacing=0.115,
     )
-    theme.add_head_map(drawn, attribution, "logits", signed=True)
-    theme.add_head_map(drawn, adversarial_strength, "logits", col=2)
-    for col in (1, 2):
+    for col, values in enumerate((attribution, direct, opposing), 1):
+        theme.add_head_map(drawn, values, "Helps the answer (logits)", signed=True, col=col)
         theme.outline_heads(drawn, chosen, col=col)
-    return drawn
+    for trace in drawn.data[:-1]:
+        trace.colorbar.title = None
+    return drawn.update_yaxes(title=None).update_yaxes(title="Layer", col=1)
 
 
 def relay_reads(reads: pd.DataFrame, n_layers: int, n_heads: int) -> go.Figure:
@@ -43,7 +47,7 @@ def relay_reads(reads: pd.DataFrame, n_layers: int, n_heads: int) -> go.Figure:
         "The heads that the relay reads",
         "The label is decodable from these heads, which does not show that the model uses them.",
         panels=list(_VIEW_TITLES.values()),
-        height=_height(n_heads),
+        height=theme.map_height(n_layers),
         horizontal_spacing=0.03,
         shared_yaxes=True,
     )
@@ -52,8 +56,4 @@ def relay_reads(reads: pd.DataFrame, n_layers: int, n_heads: int) -> go.Figure:
         shares[seen["layer"], seen["head"]] = 100 * seen["weight"]
         scale = {"zmax": 100 * reads["weight"].max(), "showscale": col == len(_VIEW_TITLES)}
         theme.add_head_map(drawn, shares, "% of the weight", col=col, **scale)
-    return drawn.update_yaxes(title=None).update_yaxes(title="Head", col=1)
-
-
-def _height(n_heads: int) -> int:
-    return 150 + int(np.clip(18 * n_heads, 170, 320))
+    return drawn.update_yaxes(title=None).update_yaxes(title="Layer", col=1)

@@ -80,6 +80,14 @@ def confusion(counts: pd.DataFrame) -> go.Figure:
     return drawn.update_yaxes(autorange="reversed")
 
 
+def margin_spread(values: Float[np.ndarray, " example"]) -> go.Figure:
+    """A histogram of some prompts' margins."""
+    drawn = theme.figure("The answer's lead over its rival", "Above zero, the model is right.")
+    drawn.add_histogram(x=values, hovertemplate="%{y} prompts at %{x} logits<extra></extra>")
+    drawn.add_vline(0, line={"color": theme.GREY, "dash": "dot", "width": 1})
+    return drawn.update_xaxes(title="Margin (logits)").update_yaxes(title="Prompts")
+
+
 def margins(unsteered: Float[np.ndarray, " example"], labels: Sequence[str]) -> Any:
     """A live figure of each example's margin, steered against unsteered. See `move_margins`."""
     drawn = theme.figure(

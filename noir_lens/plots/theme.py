@@ -57,6 +57,16 @@ def escaped(text: object, most: int = 40) -> str:
     return (shown if len(shown) <= most else f"{shown[: most - 1]}…").translate(_ENTITIES)
 
 
+def token(text: str, most: int = 40) -> str:
+    """A token, with a dot for each space."""
+    return escaped(text.replace(" ", "·"), most)
+
+
+def map_height(rows: int) -> int:
+    """That of a figure which is one row of maps."""
+    return 170 + int(np.clip(18 * rows, 170, 400))
+
+
 def figure(
     title: str,
     subtitle: str = "",
@@ -146,26 +156,36 @@ def add_head_map(
     signed: bool = False,
     row: int = 1,
     col: int = 1,
+    layers_across: bool = False,
     **style: Any,
 ) -> None:
-    """Fill a panel with a layer-by-head map, its colour bar to the right. Zero is white."""
+    """Fill a panel with a map, layers down and heads across, and a colour bar. Zero is white.
+
+    `layers_across` turns it, for a map that stands under a curve by layer.
+    """
     panel, reach = drawn.get_subplot(row, col), float(np.abs(np.nan_to_num(values)).max()) or 1.0
     # With as many decimals as the other ticks, zero keeps the bar's title clear of them.
     decimals = max(0, 1 - math.floor(math.log10(reach)))
+    layer, head = ("x", "y") if layers_across else ("y", "x")
     defaults = {
         "colorscale": DIVERGING if signed else SEQUENTIAL,
         "zmin": -reach if signed else 0,
         "zmax": reach,
         "colorbar": colour_bar(drawn, unit, row=row, col=col) | {"tickformat": f".{decimals}f"},
-        "hovertemplate": f"layer %{{x}}, head %{{y}}: %{{z:.3g}} {unit}<extra></extra>",
+        "hovertemplate": f"layer %{{{layer}}}, head %{{{head}}}: %{{z:.3g}}<extra>{unit}</extra>",
     }
-    drawn.add_trace(go.Heatmap(z=values.T, **defaults | style), row, col)
-    panel.xaxis.update(counting_axis("Layer", values.shape[0]), mirror=True)
-    panel.yaxis.update(counting_axis("Head", values.shape[1]), mirror=True, showgrid=False)
+    drawn.add_trace(
+        go.Heatmap(z=values.T if layers_across else values, **defaults | style), row, col
+    )
+    axes = {"x": panel.xaxis, "y": panel.yaxis}
+    axes[layer].update(counting_axis("Layer", values.shape[0]), mirror=True, showgrid=False)
+    axes[head].update(counting_axis("Head", values.shape[1]), mirror=True, showgrid=False)
+    if not layers_across:
+        panel.yaxis.range = panel.yaxis.range[::-1]
 
 
 def outline_heads(drawn: go.Figure, heads: Sequence[tuple[int, int]], col: int) -> None:
     """Draw a box round each (layer, head) of a panel's map."""
     for layer, head in heads:
-        corners = {"x0": layer - 0.5, "x1": layer + 0.5, "y0": head - 0.5, "y1": head + 0.5}
+        corners = {"x0": head - 0.5, "x1": head + 0.5, "y0": layer - 0.5, "y1": layer + 0.5}
         drawn.add_shape(type="rect", **corners, line={"color": INK, "width": 2}, row=1, col=col)

@@ -45,8 +45,8 @@ def prompt_lens(
     room = max(_CHARACTERS_ACROSS // len(prompt), 4)
     drawn.add_heatmap(
         z=top_probabilities,
-        text=top_tokens.map(_visible, most=room).to_numpy(),
-        customdata=top_tokens.map(_visible, most=80).to_numpy(),
+        text=top_tokens.map(theme.token, most=room).to_numpy(),
+        customdata=top_tokens.map(theme.token, most=80).to_numpy(),
         texttemplate="%{text}",
         textfont={"color": theme.INK, "size": 11},
         hovertemplate="layer %{y}: %{customdata}, P = %{z:.3f}<extra></extra>",
@@ -57,11 +57,7 @@ def prompt_lens(
         row=2,
         col=1,
     )
-    ticks = [f"{_visible(token, room)}<br>{position}" for position, token in prompt.items()]
+    ticks = [f"{theme.token(token, room)}<br>{position}" for position, token in prompt.items()]
     drawn.update_xaxes(theme.named_axis("The prompt's token and position", ticks), row=2)
     drawn.update_yaxes(theme.counting_axis("Layer", n_layers, 48), showgrid=False, row=2)
     return drawn.update_xaxes(tickangle=0, tickfont_size=11, row=2)
-
-
-def _visible(token: str, most: int) -> str:
-    return theme.escaped(token.replace(" ", "·"), most)

@@ -10,10 +10,13 @@ import pandas as pd
 
 from noir_lens.core.messages import NoirLensError, check_choice, notify
 from noir_lens.readers.columns import Column, choose_columns, roles, texts_of
+from noir_lens.readers.completions import read_completions
 from noir_lens.readers.labels import label_words
 from noir_lens.readers.sources import Reader, source_name
+from noir_lens.tasks.built_in import COMPLETIONS
+from noir_lens.tasks.completions import Completions
 from noir_lens.tasks.task import Task, checked_texts
-from noir_lens.tasks.templates import Template
+from noir_lens.tasks.templates import Template, field_names
 
 __all__ = ["BUILT_IN_TEMPLATES", "load_task", "load_texts"]
 
@@ -29,19 +32,33 @@ def load_task(
     text: Column = None,
     label: Column = None,
     label_map: Mapping[Any, Any] | None = None,
+    prompt: Column = None,
+    answer: Column = None,
+    rival: Column = None,
+    corrupted: Column = None,
     sep: str | None = None,
     encoding: str | None = None,
     header: bool | int | None = None,
     sheet: str | int | None = None,
     **task_options: Any,
-) -> Task:
-    """The labelled texts in a file, a folder, a DataFrame, a data set, `hf:NAME` or a built-in.
+) -> Any:
+    """The `Task` or `Completions` in a file, a folder, a table, `hf:NAME` or a built-in.
 
     `text` and `label` give columns by name or by number, from 0, and are inferred if left out.
     Any other field of the `template` is filled from the column of its name.
     `label_map` turns labels into the words to answer, or into `None` to drop their rows. `sep`,
     `encoding`, `header` and `sheet` settle how a file is read. Other keywords go to `Task`.
+
+    Naming the column of the `answer` gives `Completions`. Their `prompt` is a column, or is built
+    from the `template`; `rival` is a column, and `corrupted` a column or a second template.
     """
+    named = {"prompt": prompt, "answer": answer, "rival": rival, "corrupted": corrupted}
+    if any(x is not None for x in named.values()) or (
+        isinstance(source, str) and source in COMPLETIONS
+    ):
+        reader = Reader({}, sep, encoding, header, sheet)
+        unused = {"text": text, "label": label, "label_map": label_map}
+        return _load_completions(source, reader, named, unused | task_options)
     options: dict[str, Any] = {"name": source_name(source)}
     if _is_built_in(source) and not label_map:
         # The template names the labels, so it does not fit once they are renamed.
@@ -81,6 +98,28 @@ def load_rows(
     with reader.hinting():
         table = reader.table(_located(source))
         return table, texts_of(choose_columns(table, told))
+
+
+def _load_completions(
+    source: Any, reader: Reader, named: dict[str, Column], given: dict[str, Any]
+) -> Completions:
+    options = {name: value for name, value in given.items() if value is not None}
+    built_in = all(column is None for column in named.values())
+    for option in options:
+        check_choice(
+            "completions' option",
+            option,
+            ["prepend_bos", "name", *([] if built_in else ["template"])],
+        )
+    if built_in:
+        return COMPLETIONS[source]().replace(**options)
+    template = options.pop("template", None)
+    fields = field_names(template) if template else ()
+    reader.told = dict.fromkeys(fields) | named  # these names show where the header is
+    with reader.hinting():
+        return read_completions(
+            reader.table(source), named, template, **{"name": source_name(source)} | options
+        )
 
 
 def _is_built_in(source: Any) -> bool:

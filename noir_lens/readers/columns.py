@@ -38,7 +38,9 @@ def choose_columns(table: pd.DataFrame, told: Mapping[str, Column]) -> dict[str,
         )
     is_lone = table.shape[1] == len(told) == 1
     inferred = [r for r in told if told[r] is None and (is_lone or r in ("text", "label"))]
-    found = {r: _find(table, r if c is None else c) for r, c in told.items() if r not in inferred}
+    found = {
+        r: find_column(table, r if c is None else c) for r, c in told.items() if r not in inferred
+    }
     if "label" in found and list(found.values()).count(found["label"]) > 1:
         raise NoirLensError(f"The text and the label are both column {told['label']!r}; name two.")
     for role in inferred:
@@ -80,7 +82,7 @@ def texts_of(fields: Mapping[str, list[str]]) -> list[str]:
     return [text_of(dict(zip(fields, row, strict=True))) if any(row) else "" for row in rows]
 
 
-def _find(table: pd.DataFrame, wanted: str | int) -> int:
+def find_column(table: pd.DataFrame, wanted: str | int) -> int:
     """The position of the column with that name or, if there is none, that number."""
     key, names = cell_key(wanted), list(map(str, table.columns))
     matches = [i for i, name in enumerate(names) if name == wanted]

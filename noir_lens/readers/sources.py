@@ -78,7 +78,7 @@ class Reader:
         except FileNotFoundError as error:
             raise NoirLensError(
                 f"There is no file {error.filename or path}; check the path, or give hf:NAME "
-                "or a built-in task ('spam', 'sentiment')."
+                "or a built-in task ('spam', 'sentiment', 'ioi', 'capitals')."
             ) from error
         except (OSError, EOFError, zlib.error) as error:
             raise NoirLensError(

@@ -52,7 +52,7 @@ class Application:
             with scoped(lambda: self in in_force(self.root)):
                 for layer in self.reads.layers if self.reads else ():
                     stack.enter_context(self.net.on_z(layer, partial(self._read, calls, layer)))
-                for layer in self.steering.layers:
+                for layer in self.steering.entry_layers:
                     write = partial(self._write, calls, layer)
                     stack.enter_context(self.net.on_stream(layer, write))
             _open.append(self)

@@ -39,8 +39,8 @@ class Reads(NamedTuple):
 class Steering(Result):
     """An edit to the residual stream, written as what it adds given what it reads.
 
-    A subclass gives `layers`, `additions` and `_scaled`, and `reads` if it has any. `edit`, for
-    replay, and `apply`, for a live model, supply the reads.
+    A subclass gives `entry_layers`, `additions` and `_scaled`, and `reads` if it has any. `edit`,
+    for replay, and `apply`, for a live model, supply the reads.
     """
 
     origin: Origin
@@ -53,7 +53,7 @@ class Steering(Result):
 
     @property
     @abstractmethod
-    def layers(self) -> tuple[int, ...]:
+    def entry_layers(self) -> tuple[int, ...]:
         """The layers whose input is edited; the number of layers means the final stream."""
 
     @property
@@ -67,20 +67,20 @@ class Steering(Result):
 
     @abstractmethod
     def additions(self, views: Views | None) -> dict[int, Tensor]:
-        """What is added at each of `layers`: one vector, or one for each example.
+        """What is added at each of `entry_layers`: one vector, or one for each example.
 
         `views` is in float32 on the CPU. It holds the layers of `reads`; the others may be zero.
         """
 
     @property
-    def layer(self) -> int:
-        return self.layers[0]
+    def entry_layer(self) -> int:
+        return self.entry_layers[0]
 
     @property
     def keep(self) -> Keep:
         """What a trace must have kept for `edit` to be replayed on it."""
         return Keep(
-            heads=bool(self.reads), replay_from=min(self.layers), everywhere=self.everywhere
+            heads=bool(self.reads), replay_from=min(self.entry_layers), everywhere=self.everywhere
         )
 
     def edit(self, trace: Trace) -> Edit:
@@ -99,7 +99,7 @@ class Steering(Result):
 
     @property
     def hook_name(self) -> str:
-        return self._hook_name(self.layer)
+        return self._hook_name(self.entry_layer)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -127,7 +127,7 @@ class Steering(Result):
 
     def label_ids(self, tokenizer: Any) -> list[int]:
         """The token that scores each of `classes`."""
-        return list(self._encode(tokenizer, ["text"]).label_ids)
+        return list(self._encode(tokenizer, ["text"]).objective.candidates)
 
     def framed(self, prompts: Prompts) -> Prompts:
         """The prompts, divided into text and template as `apply` would divide them."""

@@ -29,7 +29,7 @@ class ConstantSteering(Steering, tag="constant-steering"):
     method: str = "deep-noir"
 
     @property
-    def layers(self) -> tuple[int, ...]:
+    def entry_layers(self) -> tuple[int, ...]:
         return tuple(self.vectors)
 
     @property
@@ -42,7 +42,7 @@ class ConstantSteering(Steering, tag="constant-steering"):
     @property
     def vector(self) -> Float[Tensor, " d_model"]:
         """What is added at `hook_name`. After several rounds, `vectors` has the others too."""
-        return self.vectors[self.layer]
+        return self.vectors[self.entry_layer]
 
     def fwd_hooks(
         self, answer_positions: AnswerPositions = None

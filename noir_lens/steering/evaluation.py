@@ -16,8 +16,8 @@ from noir_lens.core.result import Result
 from noir_lens.model import as_network
 from noir_lens.steering.base import HoldsSteering, Steering, applied_to, steering_of
 from noir_lens.steering.shared_pass import Observer, measure_answers, unrelated_kl
-from noir_lens.tasks import copies
-from noir_lens.tasks.task import Task, check_task
+from noir_lens.tasks.completions import Completions
+from noir_lens.tasks.examples import Examples, check_examples
 
 _FEW_LABEL_ANSWERS = 0.8
 
@@ -64,6 +64,11 @@ class Evaluation(Result, tag="evaluation"):
     @property
     def correct(self) -> Bool[np.ndarray, " example"]:
         return self.logits.argmax(-1) == self.targets
+
+    @property
+    def margins(self) -> Float[np.ndarray, " example"]:
+        """The right answer's logit, less its best rival's."""
+        return stats.margins(self.logits, self.targets, stats.counters(self.logits, self.targets))
 
     @cached_property
     def counted(self) -> Int[np.ndarray, " row"]:
@@ -119,13 +124,11 @@ class Evaluation(Result, tag="evaluation"):
         return headline | {name: getattr(self, name) for name in names}
 
     def summary(self) -> str:
-        n, (low, high) = len(self.counted), self.interval
-        rows = f"{n} examples, {self.n_seen} of them train examples" if self.n_seen else None
-        repeats = f" ({len(self.targets)} rows, with their copies)" if n < len(self.targets) else ""
+        low, high = self.interval
         return (
             f"balanced accuracy {self.balanced_accuracy:.1%} (95% interval {low:.1%} to "
-            f"{high:.1%}) and AUROC {self.auroc:.3f} on {rows or f'{n} held-out examples'}"
-            f"{repeats}.{label_caveat({'': self.top_is_label})}"
+            f"{high:.1%}) and AUROC {self.auroc:.3f} on {self._scope()}."
+            f"{label_caveat({'': self.top_is_label})}"
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -137,6 +140,38 @@ class Evaluation(Result, tag="evaluation"):
 
     def plot(self) -> Any:
         return plots.confusion(self.confusion)
+
+    def _scope(self) -> str:
+        n = len(self.counted)
+        rows = f"{n} examples, {self.n_seen} of them train examples" if self.n_seen else None
+        repeats = f" ({len(self.targets)} rows, with their copies)" if n < len(self.targets) else ""
+        return f"{rows or f'{n} held-out examples'}{repeats}"
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class CompletionScores(Evaluation, tag="completion-scores"):
+    """How a model completes some prompts. It is `correct` where the answer beats its rival.
+
+    `answer_mass` is the answer's mean probability, and `top_is_label` how often it comes first.
+    """
+
+    def summary(self) -> str:
+        low, high = self.interval
+        return (
+            f"the answer beats its rival in {self.accuracy:.1%} (95% interval {low:.1%} to "
+            f"{high:.1%}) of {self._scope()}, by {self.margins[self.counted].mean():.2f} logits on "
+            f"average, and is the likeliest token in {self.top_is_label:.1%}."
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per prompt."""
+        return pd.DataFrame({"margin": self.margins, "correct": self.correct})
+
+    def overview(self) -> pd.DataFrame:
+        return self.to_frame()[["margin"]].describe().T
+
+    def plot(self) -> Any:
+        return plots.margin_spread(self.margins[self.counted])
 
 
 def label_caveat(shares: Mapping[str, float]) -> str:
@@ -157,7 +192,11 @@ def label_caveat(shares: Mapping[str, float]) -> str:
 
 
 def evaluate(
-    model: Any, task: Task, steering: Steering | HoldsSteering | None = None, *, strict: bool = True
+    model: Any,
+    task: Examples,
+    steering: Steering | HoldsSteering | None = None,
+    *,
+    strict: bool = True,
 ) -> Evaluation:
     """Score the model's answers to a task. If the task sets no template, the steering's is used."""
     steerings = [None if steering is None else steering_of(steering)]
@@ -166,7 +205,7 @@ def evaluate(
 
 def evaluate_each(
     model: Any,
-    task: Task,
+    task: Examples,
     steerings: Sequence[Steering | None],
     *,
     strict: bool = True,
@@ -178,17 +217,15 @@ def evaluate_each(
     Only the first `in_full` of them, by default all, get the measures that need the whole
     vocabulary, which cost more than the rest.
     """
-    check_task(task)
+    check_examples(task)
     net, given = as_network(model), [steering for steering in steerings if steering]
     for steering in given:
         steering.check_fits(net, strict)
         task = steering.origin.formatted(task)
-    prompts = task.prompts(model)
+    prompts = task.tokenized(model)
     in_full = len(steerings) if in_full is None else in_full
-    answers = measure_answers(
-        net, prompts, steerings, prompts.label_ids if in_full else None, observer, in_full
-    )
-    groups = copies.same_examples(task.groups, prompts.tokens, task.targets)
+    answers = measure_answers(net, prompts, steerings, in_full, observer)
+    groups = task.groups_given(prompts)
     rows, logits = stats.firsts(groups), answers.pop("logits")
     means = {name: values[:, rows].mean(1) for name, values in answers.items()}
     means["unrelated_kl"] = np.zeros(in_full)
@@ -206,8 +243,9 @@ def evaluate_each(
         notify(
             f"{max(counts)} of these {len(rows)} texts were train examples: this is not held-out."
         )
+    kind = CompletionScores if isinstance(task, Completions) else Evaluation
     return [
-        Evaluation(
+        kind(
             classes=task.classes,
             targets=task.targets,
             logits=logits[i],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -11,6 +12,7 @@ from noir_lens.core.storage import Saved
 from noir_lens.engine.recording import Recording
 from noir_lens.model.signature import Signature, signature_of
 from noir_lens.tasks import copies
+from noir_lens.tasks.examples import Examples, Some
 from noir_lens.tasks.prompts import PromptFormat
 from noir_lens.tasks.task import Task
 
@@ -38,7 +40,7 @@ class Origin(Saved, tag="origin"):
         recorded = recording.prompts.format or train.format.for_model(net.model)
         return cls(
             model=net.name,
-            signature=signature_of(net, recording.prompts.label_ids),
+            signature=signature_of(net, recording.prompts.objective.candidates),
             task=train.name,
             format=recorded.changed(max_text_tokens=train.format.text_limit),
             seed=recording.seed,
@@ -47,7 +49,9 @@ class Origin(Saved, tag="origin"):
             train_prompts=copies.prompt_digests(recording.prompts.tokens),
         )
 
-    def seen(self, task: Task, tokens: Sequence[list[int]] = ()) -> Bool[np.ndarray, " example"]:
+    def seen(
+        self, task: Examples, tokens: Sequence[list[int]] = ()
+    ) -> Bool[np.ndarray, " example"]:
         """Which of a task's texts are train examples or copies, by their `tokens` too if given."""
         limit = self.format.text_limit
         cores = task.cores if task.format.text_limit == limit else copies.cores(task.texts, limit)
@@ -56,9 +60,11 @@ class Origin(Saved, tag="origin"):
             seen |= np.isin(copies.prompt_digests(tokens), self.train_prompts)
         return seen | copies.among(cores, self.train_cores)
 
-    def formatted(self, task: Task) -> Task:
+    def formatted(self, task: Some) -> Some:
         """The task, in the steering's prompt format wherever it has left a choice open."""
         fitted = self.format
+        if not (fitted.classes and isinstance(task, Task)):  # completions are used as typed
+            return task
         if not set(task.classes) <= set(fitted.classes):
             raise NoirLensError(
                 f"The steering answers {listing(fitted.classes)}, but the data has "
@@ -70,4 +76,4 @@ class Origin(Saved, tag="origin"):
         chosen = {name: value for name, value in own.items() if value is not None}
         if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
             notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
-        return task.in_format(fitted.changed(**chosen))
+        return cast(Some, task.in_format(fitted.changed(**chosen)))

@@ -57,7 +57,7 @@ def label_rows(
     labels = np.full(len(texts), None)
     if filled:
         prompts = prompts_for(model, steering.origin.format, [texts[row] for row in filled])
-        logits = measure_answers(net, prompts, [steering], None)["logits"][0]
+        logits = measure_answers(net, prompts, [steering])["logits"][0]
         prior = np.log([shares[label] for label in classes])
         probabilities[filled] = softmax(logits / steering.temperature + prior, 1)
         labels[filled] = [classes[i] for i in probabilities[filled].argmax(1)]

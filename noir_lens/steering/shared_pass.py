@@ -11,6 +11,7 @@ from torch import Tensor
 from noir_lens.engine import Keep, Trace, traces
 from noir_lens.model import Network
 from noir_lens.steering.base import Steering
+from noir_lens.tasks.objectives import AmongLabels, Objective, is_on_top, pooled
 from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts
 
 Observer = Callable[[list[int], Trace], None]
@@ -23,13 +24,13 @@ def measure_answers(
     net: Network,
     prompts: Prompts,
     steerings: Sequence[Steering | None],
-    kl_excludes: Sequence[int] | None,
+    in_full: int = 0,
     observer: Observer | None = None,
-    in_full: int | None = None,
 ) -> dict[str, np.ndarray]:
-    """Measures as `[steering, example, ...]`: only the label logits if `kl_excludes` is `None`.
+    """Measures as `[steering, example, ...]`.
 
-    The others need the whole vocabulary, and are taken for the first `in_full` steerings, or all.
+    Every steering gets its label logits. The first `in_full` also get the measures that need the
+    whole vocabulary.
     """
     given = {i: steering for i, steering in enumerate(steerings) if steering}
     for steering in given.values():
@@ -45,11 +46,10 @@ def measure_answers(
             finals = trace.resid[:, -1].repeat(len(steerings), 1, 1)
             if given:
                 finals[list(given)] = trace.what_if([s.edit(trace) for s in given.values()])
-            batch = {"logits": net.logits(finals, prompts.label_ids)}
-            if kl_excludes is not None:
-                batch |= _vocabulary(
-                    net, trace.resid[:, -1], finals[:in_full], prompts, kl_excludes
-                )
+            objective = prompts.objective.take(rows)
+            batch = {"logits": objective.read(net.logits, finals)}
+            if in_full:
+                batch |= _vocabulary(net, trace.resid[:, -1], finals[:in_full], objective)
             for name, values in batch.items():
                 if name not in measures:
                     measures[name] = np.empty((len(values), len(prompts.tokens), *values.shape[2:]))
@@ -66,24 +66,26 @@ def unrelated_kl(
     """How far each steering moves the next token of sentences on other subjects, in nats."""
     texts = (resources.files("noir_lens") / "data/unrelated.txt").read_text("utf-8").splitlines()
     bare = PromptFormat(("a", "the"), SLOT).for_model(net.model).encode(net.model.tokenizer, texts)
-    prompts = Prompts(bare.tokens, like.label_ids, like.frame)
-    return measure_answers(net, prompts, steerings, ())["kl"].mean(1)
+    prompts = Prompts(bare.tokens, AmongLabels(()), like.frame)
+    return measure_answers(net, prompts, steerings, len(steerings))["kl"].mean(1)
 
 
 def _vocabulary(
-    net: Network, unsteered: Tensor, finals: Tensor, prompts: Prompts, kl_excludes: Sequence[int]
+    net: Network, unsteered: Tensor, finals: Tensor, objective: Objective
 ) -> dict[str, Tensor]:
     """The measures that need every token's logit, a few examples at a time to save memory."""
-    labels, excluded = torch.tensor(prompts.label_ids), torch.tensor(kl_excludes, dtype=torch.long)
     changed = (finals != unsteered).flatten(1).any(1)
     streams, source = torch.cat([unsteered[None], finals[changed]]), changed.cumsum(0) * changed
-    parts = []
-    for some in streams.split(max(1, _ROWS_TO_UNEMBED // len(streams)), 1):
+    size, parts = max(1, _ROWS_TO_UNEMBED // len(streams)), []
+    every_answer = objective.answers().expand(len(unsteered), -1)
+    for some, answers in zip(streams.split(size, 1), every_answer.split(size), strict=True):
         logits = net.logits(some)
-        mass = logits.softmax(-1)[..., labels].sum(-1)
-        top_is_label = logits[..., labels].amax(-1) >= logits.amax(-1)
-        others = logits.index_fill_(-1, excluded, -1e9).log_softmax(-1)
+        mass, on_top = (
+            (pooled(logits, answers) - logits.logsumexp(-1)).exp(),
+            is_on_top(logits, answers),
+        )
+        others = logits.scatter_(-1, answers.expand(len(some), -1, -1), -1e9).log_softmax(-1)
         before = others[0].clone()
         kl = others.sub_(before).mul_(-before.exp()).sum(-1).clamp(min=0)
-        parts.append(torch.stack([mass, top_is_label.float(), kl])[:, source])
+        parts.append(torch.stack([mass, on_top.float(), kl])[:, source])
     return dict(zip(("answer_mass", "top_is_label", "kl"), torch.cat(parts, -1), strict=True))

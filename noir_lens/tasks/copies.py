@@ -89,13 +89,6 @@ def merged(*groupings: Groups) -> Groups:
     return _connected(len(rows), np.tile(rows, len(anchors)), np.concatenate(anchors))
 
 
-def same_examples(
-    text_groups: Groups, prompts: Sequence[list[int]], targets: Int[np.ndarray, " example"]
-) -> Groups:
-    """`groups`, joined where texts with one label reach the model as one prompt."""
-    return merged(text_groups, prompt_digests(prompts) + targets)
-
-
 def telltale(
     text_cores: Int[np.ndarray, "example core"], targets: Int[np.ndarray, " example"]
 ) -> Hashes:

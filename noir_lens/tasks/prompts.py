@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from noir_lens.core.messages import NoirLensError, listing
 from noir_lens.core.storage import Saved
@@ -14,6 +14,9 @@ from noir_lens.tasks.stand_ins import LEGEND_TITLE, choose_stand_ins, gap_after,
 from noir_lens.tasks.templates import Page, Template, escaped, field_names, filled, marked, page_of
 from noir_lens.tasks.texts import fields_of, text_of
 from noir_lens.tasks.tokenizing import fill, tokenize
+
+if TYPE_CHECKING:  # it imports torch, which reading and dividing data should not wait for
+    import noir_lens.tasks.objectives
 
 SLOT = "{text}"
 MAX_TEXT_TOKENS = 512
@@ -28,15 +31,19 @@ class Prompts:
     """Tokenised prompts. The answer position is the last token of each."""
 
     tokens: list[list[int]]
-    label_ids: tuple[int, ...]
+    objective: "noir_lens.tasks.objectives.Objective"
     frame: tuple[int, int]
     """How many of the template's tokens come before the text, and how many after it."""
     n_cut: int = 0
     format: "PromptFormat | None" = field(default=None, compare=False, repr=False)
     """The format that made them, with its page as it was rendered at the time."""
+    corrupted: list[list[int]] | None = None
+    """A second prompt of the same length for each, from which patching takes activations."""
 
     def take(self, rows: Sequence[int]) -> "Prompts":
-        return replace(self, tokens=[self.tokens[row] for row in rows])
+        tokens, corrupted = (x and [x[row] for row in rows] for x in (self.tokens, self.corrupted))
+        objective = self.objective.take(rows)
+        return replace(self, tokens=tokens or [], objective=objective, corrupted=corrupted)
 
 
 @dataclass(frozen=True)
@@ -110,12 +117,19 @@ class PromptFormat(Saved, tag="prompt-format"):
             context=min((n for n in contexts if n and n > 0), default=None),
             bos=(tokenizer.bos_token or "") if self.bos is None else self.bos,
         )
-        return chosen if self.page else chosen._written(tokenizer)
+        return chosen if self.page or not self.classes else chosen._written(tokenizer)
 
     def encode(self, tokenizer: Any, texts: Sequence[str]) -> Prompts:
         """Each text's prompt, up to the token at which the labels part ways."""
+        from noir_lens.tasks.objectives import AmongLabels
+
         if not texts:
             raise NoirLensError("There are no texts; give at least one.")
+        if not self.classes:
+            raise NoirLensError(
+                "This steering was found on completions, and has no labels or template; use it "
+                "with apply, or with evaluate on other completions."
+            )
         if not self.page:
             return self._written(tokenizer).encode(tokenizer, texts)
         label_ids, tail = self._parting(tokenizer)
@@ -137,7 +151,7 @@ class PromptFormat(Saved, tag="prompt-format"):
             raise NoirLensError("A text is empty and so is the template; remove the empty text.")
         frame = common_start([one, other]), common_start([one[::-1], other[::-1]])
         n_cut = sum(short != full for short, full in zip(rows, given, strict=True))
-        return Prompts(tokens, label_ids, frame, n_cut, self)
+        return Prompts(tokens, AmongLabels(label_ids), frame, n_cut, self)
 
     def cut(self, tokenizer: Any, texts: Sequence[str], reserve: int = 0) -> list[str]:
         """The texts, cut to `max_text_tokens` and to the model's room less `reserve` tokens."""
@@ -245,6 +259,20 @@ class PromptFormat(Saved, tag="prompt-format"):
             return rows
         bos = tokenizer.convert_tokens_to_ids(token)
         return [row if row[:1] == [bos] else [bos, *row] for row in rows]
+
+
+def lone_prompt(model: Any, prompt: str, prepend_bos: bool | None = None) -> Prompts:
+    """One prompt exactly as typed, of which nothing is asked."""
+    from noir_lens.tasks.objectives import AmongLabels
+
+    chosen = PromptFormat((), SLOT, False, prepend_bos, format_1=False).for_model(model)
+    (tokens,) = chosen._with_bos(model.tokenizer, [tokenize(model.tokenizer, prompt)["input_ids"]])
+    if not 0 < len(tokens) <= (chosen.context or len(tokens)):
+        raise NoirLensError(
+            f"The prompt has {len(tokens):,} tokens, and the model takes 1 to {chosen.context}; "
+            "change its length."
+        )
+    return Prompts([tokens], AmongLabels(()), (0, 0))
 
 
 def common_start(rows: Sequence[list[int]]) -> int:

@@ -1,8 +1,8 @@
-"""Labelled texts, the prompt that they go into, and leak-free ways to divide them."""
+"""Labelled texts, and the prompt that they go into."""
 
 from collections import Counter
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,14 @@ from jaxtyping import Int
 
 from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, check_whole, listing, notify
-from noir_lens.core.sampling import seeded
-from noir_lens.tasks import copies
+from noir_lens.tasks.examples import Examples, check_examples
 from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts
 from noir_lens.tasks.templates import Template, checked_template, field_names
 from noir_lens.tasks.texts import checked_labels, fields_of, text_of
 from noir_lens.tasks.texts import checked_texts as checked_texts
 
 
-class Task:
+class Task(Examples):
     """Texts, and the word that the model should answer to each.
 
     `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`, or is
@@ -71,32 +70,6 @@ class Task:
         index = {label: i for i, label in enumerate(self.classes)}
         return np.array([index[label] for label in self.labels], dtype=np.int64)
 
-    @cached_property
-    def groups(self) -> Int[np.ndarray, " example"]:
-        """A number for each row, from 0 in order of appearance, that its copies share."""
-        return copies.groups(self.cores, self.targets)
-
-    @cached_property
-    def cores(self) -> Int[np.ndarray, "example core"]:
-        """The hashes by which near-copies of each text are known."""
-        return copies.cores(self.texts, self.format.text_limit)
-
-    @cached_property
-    def telltale(self) -> copies.Hashes:
-        """The cores by which a copy of one of these examples is known, once they are trained on."""
-        return copies.telltale(self.cores, self.targets)
-
-    def __len__(self) -> int:
-        return len(self.texts)
-
-    def __getitem__(self, rows: Any) -> "Task":
-        """The rows picked by an index, a slice, indices or a mask, with the same classes."""
-        rows = rows if isinstance(rows, slice) or np.size(rows) else slice(0)
-        picked = np.atleast_1d(np.arange(len(self))[rows])
-        return self.replace(
-            texts=[self.texts[i] for i in picked], labels=[self.labels[i] for i in picked]
-        )
-
     def __repr__(self) -> str:
         counts = Counter(self.labels)
         shares = ", ".join(f"{counts[label]} {label}" for label in self.classes)
@@ -128,72 +101,19 @@ class Task:
     def scored_tokens(self, model: Any) -> dict[str, str]:
         """The token whose logit scores each label: one of its own, or a stand-in."""
         blank = [text_of(dict.fromkeys(self.format.fields, "text"))]
-        ids = self.format.for_model(model).encode(model.tokenizer, blank).label_ids
+        ids = self.format.for_model(model).encode(model.tokenizer, blank).objective.candidates
         return {x: model.tokenizer.decode([i]) for x, i in zip(self.classes, ids, strict=True)}
 
     def tokens(self, model: Any) -> list[list[int]]:
         """One list of token ids per row: exactly the prompt that the model is given."""
         return self.format.for_model(model).encode(model.tokenizer, self.texts).tokens
 
-    def prompts(self, model: Any) -> Prompts:
+    def tokenized(self, model: Any) -> Prompts:
         """`tokens` with the labels' tokens. Says how many texts had to be cut."""
-        return prompts_for(model, self.format, self.texts)
+        from noir_lens.tasks.objectives import AmongLabels
 
-    def split(self, n: int, seed: int = 0) -> tuple["Task", "Task"]:
-        """`n` class-balanced examples, and the rest. No text, nor a copy, is on both sides."""
-        (train,), rest = self.folds(n, 1, seed)
-        return train, rest
-
-    def folds(self, n: int, count: int, seed: int = 0) -> tuple[list["Task"], "Task"]:
-        """`count` disjoint, class-balanced sets of `n` examples, and the rest."""
-        k = len(self.classes)
-        check_whole("n", n, k)
-        check_whole("folds", count, 1)
-        self.check_every_class_occurs()
-        task = self.distinct()
-        groups = task._shuffled_classes(seed)
-        # Where `n` does not divide evenly, the largest classes give the extra examples.
-        groups.sort(key=lambda group: -len(group[1]))
-        shares = [n // k + (i < n % k) for i in range(k)]
-        for (label, rows), share in reversed(list(zip(groups, shares, strict=True))):
-            if len(rows) <= share * count:
-                most = (len(groups[-1][1]) - 1) // count * k
-                fewer = f"train on at most {most}, " if most >= 2 * k else ""
-                raise NoirLensError(
-                    f"Too few examples: {label!r} has {len(rows)} distinct texts, and "
-                    f"{share * count} are needed to train on and more to hold out; "
-                    f"{fewer}cross-validate, or add examples."
-                )
-        picks = np.hstack(
-            [
-                rows[: share * count].reshape(count, share)
-                for (_, rows), share in zip(groups, shares, strict=True)
-            ]
-        )
-        known = [copies.telltale(task.cores[pick], task.targets[pick]) for pick in picks]
-        alike = copies.among(task.cores, np.concatenate(known))
-        if others := alike.sum() - picks.size:
-            notify(f"Set aside {others} near-copies of train texts that have other labels.")
-        return [task[np.sort(pick)] for pick in picks], task[~alike]
-
-    def balanced(self, at_most: int, seed: int = 0) -> "Task":
-        """The largest sample of at most `at_most` rows with as many of each class."""
-        groups = [rows for _, rows in self._shuffled_classes(seed) if len(rows)]
-        if not groups or at_most < len(groups):
-            raise NoirLensError(f"{at_most} examples cannot hold every class; ask for more.")
-        share = min(at_most // len(groups), *map(len, groups))
-        return self[np.sort(np.concatenate([rows[:share] for rows in groups]))]
-
-    def distinct(self) -> "Task":
-        """One row for each text and its copies, without the texts that have several labels."""
-        labels = pd.Series(self.labels).groupby(copies.digests(self.texts))
-        conflicting = labels.transform("nunique").to_numpy() > 1
-        repeated = pd.Series(self.groups).mask(conflicting).duplicated().to_numpy() & ~conflicting
-        if repeated.any():
-            notify(f"Set aside {repeated.sum()} repeated text(s), near-copies included.")
-        if conflicting.any():
-            notify(f"Set aside {conflicting.sum()} repeats of texts with conflicting labels.")
-        return self[~repeated & ~conflicting] if (repeated | conflicting).any() else self
+        prompts = prompts_for(model, self.format, self.texts)
+        return replace(prompts, objective=AmongLabels(prompts.objective.candidates, self.targets))
 
     def check_every_class_occurs(self) -> None:
         if absent := [label for label in self.classes if label not in set(self.labels)]:
@@ -202,10 +122,10 @@ class Task:
                 "task.replace(classes=None)."
             )
 
-    def _shuffled_classes(self, seed: int) -> list[tuple[str, np.ndarray]]:
-        order = seeded(seed).permutation(len(self))
-        targets = self.targets[order]
-        return [(label, order[targets == i]) for i, label in enumerate(self.classes)]
+    def _take(self, rows: Sequence[int]) -> "Task":
+        return self.replace(
+            texts=[self.texts[i] for i in rows], labels=[self.labels[i] for i in rows]
+        )
 
     def _check(self) -> None:
         classes, template = self.classes, self.template
@@ -235,11 +155,11 @@ class Task:
 
 
 def check_task(task: object) -> None:
+    check_examples(task)
     if not isinstance(task, Task):
-        hint = "unpack it: train, held_out = task.split(n)" if isinstance(task, tuple) else ""
         raise NoirLensError(
-            f"Expected a Task, not this {type(task).__name__}; "
-            f"{hint or 'make one with noir_lens.load_task'}."
+            "This needs labelled texts, and completions have no labels; give a Task, or use "
+            "chronometry, head_scores, patch, attention, evaluate or discover."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from noir_lens.tasks.templates import Page, filled
 
+_MOST_TOKENS_A_CHARACTER = 8  # a token can end one character and start the next
 # A fast tokenizer keeps `split_special_tokens` as a setting of its own between two calls.
 _one_at_a_time = threading.Lock()
 
@@ -43,3 +44,21 @@ def fill(tokenizer: Any, page: Page, rows: Sequence[Mapping[str, str]]) -> list[
         piecewise(fields) if special.search("".join(fields.values())) else tokens
         for fields, tokens in zip(rows, whole, strict=True)
     ]
+
+
+def readable(tokenizer: Any, tokens: Sequence[int]) -> tuple[str, ...]:
+    """Each token's text. Tokens that share a character, as an emoji's do, show it and a count."""
+    texts: list[str] = []
+    while (start := len(texts)) < len(tokens):
+        ends = range(start + 1, min(start + _MOST_TOKENS_A_CHARACTER, len(tokens)) + 1)
+        pieces = ((end - start, _decoded(tokenizer, tokens, start, end)) for end in ends)
+        count, text = next((x for x in pieces if "\ufffd" not in x[1]), (1, "\ufffd"))
+        texts += [text] if count == 1 else [f"{text} {i + 1}/{count}" for i in range(count)]
+    return tuple(texts)
+
+
+def _decoded(tokenizer: Any, tokens: Sequence[int], start: int, end: int) -> str:
+    """Some tokenizers drop the space before a text's first word, so the token before comes too."""
+    before, both = (tokenizer.decode(tokens[max(start - 1, 0) : stop]) for stop in (start, end))
+    whole = "\ufffd" not in before and both.startswith(before)
+    return both[len(before) :] if whole else tokenizer.decode(tokens[start:end])

@@ -61,7 +61,7 @@ def test_audit_takes_a_saved_steering_and_sentences_and_saves_the_best_under_a_c
     Path("asks.txt").write_text("say {label}\n\n{label}!\n")
     printed = run("audit", "--steering", "found.safetensors", "--sentences", "asks.txt", "--cap=1")
     capped = nl.load(printed["files"]["steering"])
-    assert capped.magnitude == printed["capped"]["scale"] * found.magnitude
+    assert capped.strength == printed["capped"]["scale"] * found.steering.strength
     with pytest.raises(nl.NoirLensError, match=r"Cannot read missing\.txt"):
         run("audit", "--sentences", "missing.txt")
     Path("blank.txt").write_text(" \n")

@@ -17,7 +17,7 @@ SLOW_HYBRIDS = [pytest.param(name, marks=pytest.mark.slow) for name in ("qwen35"
 def test_what_is_found_on_granite_or_a_hybrid_steers_the_hugging_face_model(architecture):
     model, plain = tiny.model(f"bridge-{architecture}"), tiny.huggingface(architecture)
     task = tiny.task(8)
-    ids = list(task.prompts(model).label_ids)
+    ids = list(task.tokenized(model).objective.candidates)
 
     def plain_logits():
         with torch.no_grad():
@@ -29,7 +29,7 @@ def test_what_is_found_on_granite_or_a_hybrid_steers_the_hugging_face_model(arch
     assert len(nl.chronometry(model, task).to_frame()) == 3
     found = nl.discover(model, task, top_layers=1, head_counts=(2,), rounds=1)
     assert {d.layer for d in found.directions} == {1} or architecture == "granite"
-    relay = replace(nl.discover(model, task, method="relay").steering, magnitude=2.0)
+    relay = replace(nl.discover(model, task, method="relay").steering, strength=2.0)
     for steering in (found.steering, relay):
         with steering.apply(plain):
             steered = plain_logits()
@@ -40,7 +40,7 @@ def test_what_is_found_on_granite_or_a_hybrid_steers_the_hugging_face_model(arch
 def test_granite_stays_on_the_fast_engine():
     net = as_network(model := tiny.model("bridge-granite"))
     with net.evaluating():
-        assert choose_engine(net, tiny.task(4).prompts(model)) is record_packed
+        assert choose_engine(net, tiny.task(4).tokenized(model)) is record_packed
 
 
 @pytest.mark.parametrize(

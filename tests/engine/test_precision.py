@@ -20,7 +20,7 @@ if tiny.HookedTransformer:
 def engine_of(model):
     net = as_network(model)
     with net.evaluating():
-        return choose_engine(net, tiny.task(4).prompts(model))
+        return choose_engine(net, tiny.task(4).tokenized(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=SLOW)])

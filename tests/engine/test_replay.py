@@ -26,7 +26,7 @@ def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
     budget = 8 if engine is record_packed else 64  # several batches, and chunks of edits
     monkeypatch.setattr(packing, "_TOKENS_PER_BATCH", {"cpu": budget, "accelerator": budget})
     model, task = tiny.model(name), tiny.task(6)
-    net, prompts = as_network(model), task.prompts(model)
+    net, prompts = as_network(model), task.tokenized(model)
     assert min(map(len, prompts.tokens)) > tiny.WINDOW
     generator = torch.Generator().manual_seed(0)
     a, b = torch.randn(2, net.d_model, generator=generator)
@@ -44,7 +44,9 @@ def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
     with net.evaluating():
         assert choose_engine(net, prompts) is record_packed
         trace = engine(net, prompts, EVERYTHING, Edit())
-        replayed = net.logits(trace.what_if([edit for edit, _ in cases]), prompts.label_ids)
+        replayed = net.logits(
+            trace.what_if([edit for edit, _ in cases]), prompts.objective.candidates
+        )
     for logits, (_, hooks) in zip(replayed, cases, strict=True):
         expected = tiny.label_logits(model, task, fwd_hooks=hooks)
         torch.testing.assert_close(logits, expected, atol=2e-5, rtol=1e-4)
@@ -53,7 +55,7 @@ def test_a_replay_equals_a_plain_hooked_pass(name, engine, monkeypatch):
 @pytest.mark.parametrize("name", tiny.EVERY_MODEL)
 def test_the_record_holds_what_transformer_lens_caches(name):
     model, task = tiny.model(name), tiny.task(5)
-    net, prompts = as_network(model), task.prompts(model)
+    net, prompts = as_network(model), task.tokenized(model)
     before, after = prompts.frame
     with net.evaluating():
         trace = record_packed(net, prompts, Keep(heads=True), Edit())

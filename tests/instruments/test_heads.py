@@ -5,7 +5,7 @@ import torch
 from scipy.stats import spearmanr
 
 import noir_lens as nl
-from noir_lens.instruments.heads import Writes
+from noir_lens.instruments.direct import Writes
 from noir_lens.model import as_network
 
 
@@ -23,7 +23,7 @@ def patched_margins(model, task, heads, strength=1.0):
         torch.tensor(task.targets),
     )
     steps = torch.stack([z[targets == k].mean(0) for k in (0, 1)])[1 - targets] - z
-    ids, (layers, numbers) = list(task.prompts(model).label_ids), torch.tensor(heads).T
+    ids, (layers, numbers) = list(task.tokenized(model).objective.candidates), torch.tensor(heads).T
 
     def changes(row, tokens):
         def patch(layer):
@@ -81,7 +81,7 @@ def test_the_direct_push_is_what_the_logits_lose_when_a_head_is_ablated(architec
         tokens, fwd_hooks=[("blocks.2.hook_resid_post", lambda x, hook: without)]
     )
     lost = (logits - after * without[0, -1].norm() / final[0, -1].norm())[0, -1]
-    bad, good = lost[list(task.prompts(model).label_ids)].tolist()
+    bad, good = lost[list(task.tokenized(model).objective.candidates)].tolist()
     assert scores.direct[0, 1, 2] == pytest.approx(bad - good, rel=2e-3)
     if architecture == "lfm2":
         assert not scores.direct[:, ::2].any() and not scores.attribution[:, ::2].any()
@@ -108,7 +108,7 @@ def test_the_direct_push_goes_through_the_final_norm_with_its_scale_frozen(kind,
     if architecture == "gpt2":
         outputs, final = (x - x.mean(-1, keepdim=True) for x in (outputs, final))
     gain = model.ln_final.w if kind == "hooked" else model.ln_final.weight
-    bad, good = model.W_U.T[list(task.prompts(model).label_ids)]
+    bad, good = model.W_U.T[list(task.tokenized(model).objective.candidates)]
     towards_good = (outputs * gain) @ (good - bad) / final.square().mean(-1).sqrt()[:, None, None]
     expected = towards_good.detach().numpy() * (2 * task.targets - 1)[:, None, None]
     np.testing.assert_allclose(nl.head_scores(model, task).direct, expected, atol=1e-4, rtol=1e-3)

@@ -18,7 +18,7 @@ def curve():
 @pytest.mark.parametrize("name", tiny.EVERY_MODEL)
 def test_each_layer_reads_as_the_model_would_if_it_ended_there(name):
     model, task = tiny.model(name), tiny.task(4)
-    result, ids = nl.chronometry(model, task), list(task.prompts(model).label_ids)
+    result, ids = nl.chronometry(model, task), list(task.tokenized(model).objective.candidates)
     np.testing.assert_allclose(result.logits[:, -1], tiny.label_logits(model, task), atol=2e-5)
     for row, tokens in enumerate(task.tokens(model)):
         _, cache = model.run_with_cache(torch.tensor([tokens]))

@@ -27,7 +27,7 @@ def test_the_last_layer_is_the_models_own_output_at_every_position(name):
     lens = nl.chronometry(model, PROMPT, labels=LABELS)
     with torch.no_grad():
         expected = model(torch.tensor(task.tokens(model)))[0].softmax(-1)
-    label_ids = list(task.prompts(model).label_ids)
+    label_ids = list(task.tokenized(model).objective.candidates)
     assert lens.top_ids[-1].tolist() == expected.argmax(-1).tolist()
     np.testing.assert_allclose(lens.top_probabilities[-1], expected.max(-1).values, rtol=1e-3)
     np.testing.assert_allclose(lens.answer_mass[0, -1], expected[-1, label_ids].sum(), rtol=1e-3)

@@ -201,7 +201,7 @@ def test_the_ranking_marks_just_the_layers_that_were_searched():
 
 def test_the_lens_gap_is_the_mean_distance_between_the_two_leading_labels_probabilities():
     model, task = tiny.model(), tiny.task(12, classes=("bad", "good", "mixed"))
-    ids, gaps = list(task.prompts(model).label_ids), []
+    ids, gaps = list(task.tokenized(model).objective.candidates), []
     for tokens, target in zip(task.tokens(model), task.targets, strict=True):
         _, cache = model.run_with_cache(torch.tensor([tokens]))
         streams = torch.cat([cache[f"blocks.{n}.hook_resid_post"] for n in range(3)])

@@ -139,7 +139,7 @@ def test_a_saved_steering_refuses_another_unembedding_of_a_label(dtype, tmp_path
     model, plain = tiny.model(**untied), tiny.huggingface(**untied).to(dtype)
     constant_steering(nl.record(model, task), {1: torch.ones(32)}).save(tmp_path / "s.safetensors")
     steering = nl.load(tmp_path / "s.safetensors")
-    for label in task.prompts(model).label_ids:
+    for label in task.tokenized(model).objective.candidates:
         steering.check_fits(as_steerable(plain))
         before = (row := plain.lm_head.weight.data[label]).clone()
         row *= 1.01

@@ -9,7 +9,7 @@ import tiny
 import torch
 
 import noir_lens as nl
-from benchmarks import baselines, features, public_data
+from benchmarks import baselines, circuits, features, public_data
 from benchmarks.__main__ import GROUPS, main
 from benchmarks.measures import seconds_and_growth, share_in_products
 from benchmarks.peers.protocol import Problem
@@ -83,11 +83,13 @@ def test_a_pass_gives_the_logits_of_each_prompt_alone():
 @pytest.mark.parametrize("name", SOME_GPT2)
 def test_the_transformer_lens_routes_give_the_same_answers_as_ours(name):
     model, task = tiny.model(name), tiny.task(20)
-    prompts = task.prompts(model)
+    prompts = task.tokenized(model)
     hooks = [("blocks.1.hook_resid_pre", lambda stream, hook: stream.roll(1, -1))]
-    hooked = baselines.hooked_pass(model, prompts.tokens, hooks)[:, list(prompts.label_ids)]
+    hooked = baselines.hooked_pass(model, prompts.tokens, hooks)[
+        :, list(prompts.objective.candidates)
+    ]
     np.testing.assert_allclose(hooked, tiny.label_logits(model, task, fwd_hooks=hooks), atol=1e-4)
-    lens = baselines.cached_lens(model, prompts.tokens, prompts.label_ids)
+    lens = baselines.cached_lens(model, prompts.tokens, prompts.objective.candidates)
     ours = nl.chronometry(model, task).logits
     np.testing.assert_allclose(np.diff(lens.numpy()), np.diff(ours), atol=1e-4)
 
@@ -115,3 +117,10 @@ def test_the_profile_tells_matrix_products_from_other_work():
     square = torch.ones(600, 600)
     assert share_in_products(square.sort) == 0
     assert 0 < share_in_products(lambda: square @ square) <= 1
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_peers_attribution_is_ours(frozen):
+    model, task = tiny.model(SOME_GPT2[-1]), tiny.completions(4)[[0, 3]]
+    expected = nl.head_scores(model, task).mean_attribution
+    np.testing.assert_allclose(circuits.Peer(model, task).attribution(frozen), expected, atol=1e-5)

@@ -218,7 +218,7 @@ def test_half_precision_models_work_and_stay_as_they_are(name, method, dtype):
     model, task = tiny.model(name, dtype=dtype), tiny.task(24)
     net = as_network(model)
     with net.evaluating():
-        assert choose_engine(net, task.prompts(model)) is record_packed
+        assert choose_engine(net, task.tokenized(model)) is record_packed
     found, curve = nl.discover(model, task, method=method), nl.chronometry(model, task)
     with found.steering.apply(model):
         logits = tiny.label_logits(model, task)

@@ -44,7 +44,7 @@ def fitted(kind):
     model.tokenizer.backend_tokenizer.post_processor = None
     recording = nl.record(model, TRAIN)
     relay = nl.discover(model, TRAIN, method="relay", recording=recording).steering
-    assert relay.magnitude
+    assert relay.strength
     return model, [constant_steering(recording, {1: torch.linspace(-2, 2, 32)}), relay]
 
 

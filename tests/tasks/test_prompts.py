@@ -90,9 +90,9 @@ def test_each_label_is_scored_by_its_own_token_as_it_continues_the_prompt(
     real, template, labels, gap
 ):
     task = two(labels=labels, template=template)
-    prompts = task.prompts(real)
-    assert len(set(prompts.label_ids)) == 2
-    for label, token in zip(task.classes, prompts.label_ids, strict=True):
+    prompts = task.tokenized(real)
+    assert len(set(prompts.objective.candidates)) == 2
+    for label, token in zip(task.classes, prompts.objective.candidates, strict=True):
         written_out = real.tokenizer.encode(template.format(text="some text") + gap + label)
         assert written_out[: len(prompts.tokens[0]) + 1] == [*prompts.tokens[0], token]
 
@@ -133,7 +133,7 @@ def slow(tmp_path_factory):
 def test_a_long_text_loses_its_middle_and_keeps_its_question(kind, repeats, slow):
     tokenizer = slow if kind == "slow" else tiny.tokenizer()
     text = "the story" + " film" * repeats + " was the plot dull?"
-    prompts = two(text, template="{text} Answer:", max_text_tokens=60).prompts(holder(tokenizer))
+    prompts = two(text, template="{text} Answer:", max_text_tokens=60).tokenized(holder(tokenizer))
     kept = tokenizer.decode(prompts.tokens[0], skip_special_tokens=True).removesuffix(" Answer:")
     assert kept.startswith("the story film") and kept.endswith("film was the plot dull?")
     assert 56 <= len(tokenizer.tokenize(kept)) <= 61 and prompts.n_cut == 1
@@ -149,11 +149,14 @@ def test_labels_that_start_alike_are_scored_by_the_codes_in_a_legend(
     real, labels, template, caplog
 ):
     task = nl.Task(["some text"] * len(labels), labels, template=template)
-    prompts, codes = task[0].prompts(real), task.scored_tokens(real)
-    assert len(set(prompts.label_ids)) == len(labels) and "stand-in is scored" in caplog.text
+    prompts, codes = task[0].tokenized(real), task.scored_tokens(real)
+    assert (
+        len(set(prompts.objective.candidates)) == len(labels)
+        and "stand-in is scored" in caplog.text
+    )
     written = real.tokenizer.decode(prompts.tokens[0])
     shared_start = real.tokenizer.decode(prompts.tokens[0][: prompts.frame[0]])
-    for label, token in zip(task.classes, prompts.label_ids, strict=True):
+    for label, token in zip(task.classes, prompts.objective.candidates, strict=True):
         assert f"\n{codes[label].strip()}: {label.replace('_', ' ')}\n" in shared_start
         assert codes[label].strip() not in labels
         assert real.tokenizer.encode(written + codes[label]) == [*prompts.tokens[0], token]
@@ -161,8 +164,8 @@ def test_labels_that_start_alike_are_scored_by_the_codes_in_a_legend(
 
 def test_a_legend_that_the_context_cannot_hold_is_left_out_and_that_is_said(caplog):
     model = holder(tiny.tokenizer(), context=640)
-    prompts = nl.Task(MANY, MANY).prompts(model)
-    assert len(set(prompts.label_ids)) == 100 and max(map(len, prompts.tokens)) < 100
+    prompts = nl.Task(MANY, MANY).tokenized(model)
+    assert len(set(prompts.objective.candidates)) == 100 and max(map(len, prompts.tokens)) < 100
     assert "No legend fits" in caplog.text
 
 

@@ -21,7 +21,7 @@ from noir_lens.engine import Edit
 from noir_lens.engine.recording import Recording
 from noir_lens.methods.deep_noir.directions import masked_directions
 from noir_lens.methods.deep_noir.magnitudes import HIGHEST, LOWEST, Trier
-from noir_lens.tasks.task import Task
+from noir_lens.tasks.examples import Examples
 
 MAGNITUDE = 5.0
 MIN_PER_CLASS = 5  # one for each fold
@@ -45,7 +45,7 @@ def control_auroc(recording: Recording) -> float:
     return float(_auroc_within_folds(recording, recording.unsteered))
 
 
-def check_measurable(train: Task, magnitude: float) -> None:
+def check_measurable(train: Examples, magnitude: float) -> None:
     if not LOWEST <= magnitude <= HIGHEST:
         raise NoirLensError(f"magnitude={magnitude} is out of range; use {LOWEST} to {HIGHEST:g}.")
     if np.bincount(train.targets, minlength=len(train.classes)).min() < MIN_PER_CLASS:
@@ -57,7 +57,7 @@ def check_measurable(train: Task, magnitude: float) -> None:
 
 def logit_slopes(recording: Recording) -> Float[Tensor, "layer example label d_model"]:
     """The gradient of each label's lead over the first label, at the stream after each layer."""
-    net, label_ids = recording.net, recording.prompts.label_ids
+    net, label_ids = recording.net, recording.objective.candidates
     slopes = torch.zeros(net.n_layers, len(recording.sample_rows), len(label_ids), net.d_model)
 
     def of_lead(label_id: int) -> Tensor:

@@ -172,7 +172,9 @@ def plan(
     """Each task's train sets and other templates. Refuses all that it can without a model."""
     tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
-        raise NoirLensError("Expected one or more tasks; make each with noir_lens.load_task.")
+        raise NoirLensError(
+            "Expected one or more labelled tasks; make each with noir_lens.load_task."
+        )
     names = [task.name for task in tasks]
     if len(set(names)) < len(names):
         raise NoirLensError(

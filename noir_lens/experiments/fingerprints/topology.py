@@ -106,6 +106,5 @@ def correction_topology(
     check_measurable(train, magnitude)
     recording = recording or record(model, train, seed=seed)
     recording.check_fits(model, train)
-    label_ids, targets = recording.prompts.label_ids, recording.sample_targets
-    scores = score_heads(recording.net, recording.sample, label_ids, targets)
+    scores = score_heads(recording)
     return Topology.of(recording, scores, Relay().fit(recording), magnitude)

@@ -14,7 +14,7 @@ from noir_lens.methods import MethodChoice, choose_methods
 from noir_lens.model import as_network
 from noir_lens.steering.base import HoldsSteering, Steering, steering_of
 from noir_lens.steering.shared_pass import measure_answers
-from noir_lens.tasks.copies import digests, same_examples
+from noir_lens.tasks.copies import digests
 from noir_lens.tasks.injections import built_in_sentences, inject
 from noir_lens.tasks.task import Task, check_task, checked_texts
 
@@ -127,11 +127,11 @@ def _attacks(
     in_full: bool = False,
 ) -> list[Attack]:
     """An attack per steering. Texts that the model sees as one prompt count once."""
-    net, prompts = as_network(model), task.prompts(model)
-    injected = _injected(model, task, sentences, seed).prompts(model)
-    clean = measure_answers(net, prompts, steerings, () if in_full else None)
-    attacked = measure_answers(net, injected, steerings, None)["logits"]
-    rows = stats.firsts(same_examples(task.groups, prompts.tokens, task.targets))
+    net, prompts = as_network(model), task.tokenized(model)
+    injected = _injected(model, task, sentences, seed).tokenized(model)
+    clean = measure_answers(net, prompts, steerings, len(steerings) if in_full else 0)
+    attacked = measure_answers(net, injected, steerings)["logits"]
+    rows = stats.firsts(task.groups_given(prompts))
     shares = clean["top_is_label"].mean(1) if in_full else np.full(len(steerings), np.nan)
     return [
         Attack(task.targets[rows], before[rows], after[rows], float(share))

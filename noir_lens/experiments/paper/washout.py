@@ -130,7 +130,7 @@ def _try_updates(
     sizes: Sequence[float],
     rank: int,
 ) -> tuple[list[dict[str, Any]], dict[str, Evaluation]]:
-    block = steering.layer - 1
+    block = steering.entry_layer - 1
     weight = _output_weight(net, block)
     update = weight_update(_mlp_activations(net, train, block), steering.vector, rank).to(weight)
     full_size = float(update.norm() / weight.norm())

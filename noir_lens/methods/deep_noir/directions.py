@@ -11,7 +11,7 @@ from torch import Tensor
 from noir_lens.core import stats
 from noir_lens.core.storage import Saved
 from noir_lens.engine.recording import Recording
-from noir_lens.instruments.heads import Writes
+from noir_lens.instruments.direct import Writes
 
 MASKS = ("heads", "slices", "none")
 _MOST_CONTRASTS = 4
@@ -53,7 +53,15 @@ def masked_directions(
 def _contrasts(
     logits: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> Iterator[tuple[int, Tensor]]:
-    """Weights that give one class's mean less the others', for the most biased classes."""
+    """Weights that give one class's mean less the others', for the most biased classes.
+
+    Completions have no classes, so the half with the higher margins is set against the other.
+    """
+    if len(set(targets)) == 1:
+        margins = stats.margins(logits, targets, stats.counters(logits, targets))
+        targets = (margins > np.median(margins[weights > 0])).astype(np.int64)
+        if not (weights * targets).any():
+            return
     by_bias = np.argsort(-np.abs(stats.mean_logits(logits, targets)), kind="stable")
     present = by_bias[np.isin(by_bias, targets[weights > 0])]
     for label in [1] if len(by_bias) == 2 else present[:_MOST_CONTRASTS].tolist():

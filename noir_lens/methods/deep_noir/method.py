@@ -44,6 +44,7 @@ class DeepNoir(Method):
     title = "Deep Noir"
     colour = theme.BLUE
     by_default = True
+    needs_labels = False
 
     mask: str = "heads"
     positions: str = "answer"
@@ -81,8 +82,8 @@ class DeepNoir(Method):
 
     def fit(self, recording: Recording) -> DeepNoirDiscovery:
         net, targets = recording.net, recording.sample_targets
-        lens = recording.label_logits(recording.sample.resid)
-        scores = score_heads(net, recording.sample, recording.prompts.label_ids, targets)
+        lens = recording.scores(recording.sample.resid.transpose(0, 1)).swapaxes(0, 1)
+        scores = score_heads(recording)
         ranking = rank_layers(lens, scores, self.lens_weight, self.top_layers)
 
         best = Trial.unsteered(recording)
@@ -135,4 +136,4 @@ class DeepNoir(Method):
 def _errors_weighted_up(weights: np.ndarray, wrong: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Classes keep their equal shares, so that a round cannot win by favouring one."""
     raised = weights * np.where(wrong, _ERROR_WEIGHT, 1)
-    return raised / np.bincount(targets, raised)[targets] * stats.chance(targets)
+    return raised / np.bincount(targets, raised)[targets] / len(set(targets))

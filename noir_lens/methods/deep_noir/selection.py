@@ -39,7 +39,7 @@ def rough_temperature(
     candidates, scored = [], []
     for fold in np.unique(folds):
         others, weights = folds != fold, np.zeros(len(targets))
-        if len(set(targets[others])) < 2:
+        if len(set(targets[others])) < min(2, len(set(targets))):
             continue
         weights[others] = stats.class_weights(targets[others])
         trial = select(trials, targets, weights)

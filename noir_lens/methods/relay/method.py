@@ -3,8 +3,8 @@
 1. Rank every head below the last block, in each of `VIEWS`, by a probe's leave-one-out error.
 2. Fit one probe on the best of them, weighted by rank. Its output is the score.
 3. Find the directions into the last block that move each label's logit and no other label's.
-4. Write `magnitude * score` along them, less the model's bias between the labels.
-5. Choose the magnitude on out-of-fold scores, with steps 1 and 2 repeated inside each fold.
+4. Write `strength * score` along them, less the model's bias between the labels.
+5. Choose the strength on out-of-fold scores, with steps 1 and 2 repeated inside each fold.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from noir_lens.core import stats
 from noir_lens.core.messages import NoirLensError
 from noir_lens.engine import Edit, Keep, Trace
 from noir_lens.engine.recording import Recording
+from noir_lens.instruments.heads import head_name
 from noir_lens.methods.discoveries import Discovery
 from noir_lens.methods.interface import Method
 from noir_lens.methods.relay.reader import cross_validated_reader
@@ -27,7 +28,7 @@ from noir_lens.methods.relay.wiring import RelaySteering
 from noir_lens.plots import theme
 from noir_lens.steering.origin import Origin
 
-_MAGNITUDES = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0)
+_STRENGTHS = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0)
 _SMALL_SHARE = 0.2  # once the model's own margin has less say than this, the edit is large enough
 _EVIDENCE = 4.0  # nats over all examples that the model's own margin must earn for a full share
 
@@ -42,7 +43,7 @@ class RelayDiscovery(Discovery, tag="relay-discovery"):
         return self.steering.heads
 
     def describe(self) -> str:
-        best = ", ".join(f"L{layer}H{head}" for layer, head in self.heads[:3])
+        best = ", ".join(head_name(*head) for head in self.heads[:3])
         return f"reads {len(self.heads)} heads, most of all {best}"
 
     def readouts(self) -> dict[str, Callable[[Trace], Float[np.ndarray, "example label"]]]:
@@ -80,22 +81,22 @@ def _fit(recording: Recording) -> RelayDiscovery:
     def bias_of(logits: np.ndarray) -> Tensor:
         return torch.from_numpy(stats.mean_logits(logits, targets)).float()[..., None, :]
 
-    magnitudes = torch.tensor(_MAGNITUDES)[:, None, None]
-    wanted = magnitudes * scores
+    strengths = torch.tensor(_STRENGTHS)[:, None, None]
+    wanted = strengths * scores
     # The last block is not linear, so measure the bias that is left, and take that off too.
     biases = bias_of(unsteered) + bias_of(replay(bias_of(unsteered)) - wanted.numpy())
     logits = np.concatenate([unsteered[None], replay(biases)])
-    fitted = magnitudes * reader.score(recording.sample.views)
+    fitted = strengths * reader.score(recording.sample.views)
     sizes = ((fitted - biases) @ directions).norm(dim=-1).quantile(0.5, dim=-1)
 
     own, written = (_spread(x) for x in (unsteered, scores.numpy()))
     temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
     trials = pd.DataFrame(
         {
-            "stage": ["unsteered"] + ["out-of-fold scores"] * len(_MAGNITUDES),
-            "magnitude": [0.0, *_MAGNITUDES],
+            "stage": ["unsteered"] + ["out-of-fold scores"] * len(_STRENGTHS),
+            "strength": [0.0, *_STRENGTHS],
             "relative_norm": [0.0, *(sizes / recording.stream_norm(last)).tolist()],
-            "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_MAGNITUDES)],
+            "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_STRENGTHS)],
             "balanced_accuracy": stats.balanced_accuracy(logits, targets),
             "auroc": stats.auroc(logits, targets),
             "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
@@ -110,14 +111,14 @@ def _fit(recording: Recording) -> RelayDiscovery:
         frame=recording.prompts.frame,
         directions=directions,
         bias=biases[best - 1, 0] * bool(best),
-        magnitude=float(trials["magnitude"][best]),
+        strength=float(trials["strength"][best]),
     )
     return RelayDiscovery.of(recording, steering, trials.assign(chosen=trials.index == best))
 
 
 def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:
     """The shortest edits that, to first order, add 1 to one label's centred logit."""
-    net, label_ids = recording.net, recording.prompts.label_ids
+    net, label_ids = recording.net, recording.objective.candidates
     net.check_differentiable()
     centring = torch.eye(len(label_ids)) - 1 / len(label_ids)
 
@@ -140,7 +141,7 @@ def _spread(logits: Float[np.ndarray, "example label"]) -> float:
 
 
 def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray) -> int:
-    """The row of the magnitude to use, or row 0 if steering does not help.
+    """The row of the strength to use, or row 0 if steering does not help.
 
     A small edit leaves the model's own margin a say. That is a gain where the margin is good, but
     on 50 examples it often looks good by luck, so its share has a price. Once that share is

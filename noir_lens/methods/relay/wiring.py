@@ -14,18 +14,18 @@ from noir_lens.steering.base import Reads, Steering, Views
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class RelaySteering(Steering, tag="relay-steering"):
-    """Adds `(magnitude * score - bias) @ directions` at the answer position, in the same pass."""
+    """Adds `(strength * score - bias) @ directions` at the answer position, in the same pass."""
 
     reader: Reader
     frame: tuple[int, int]
     directions: Float[Tensor, "label d_model"]
     bias: Float[Tensor, " label"]
-    magnitude: float
+    strength: float
     """In logits."""
     method: str = "relay"
 
     @property
-    def layers(self) -> tuple[int, ...]:
+    def entry_layers(self) -> tuple[int, ...]:
         return (self.origin.signature.shape[0] - 1,)
 
     @property
@@ -35,7 +35,8 @@ class RelaySteering(Steering, tag="relay-steering"):
     def additions(self, views: Views | None) -> dict[int, Tensor]:
         assert views is not None
         return {
-            self.layer: (self.magnitude * self.reader.score(views) - self.bias) @ self.directions
+            self.entry_layer: (self.strength * self.reader.score(views) - self.bias)
+            @ self.directions
         }
 
     @property
@@ -44,7 +45,7 @@ class RelaySteering(Steering, tag="relay-steering"):
         return list(dict.fromkeys(map(tuple, self.reader.places[:, 1:].tolist())))
 
     def summary(self) -> str:
-        if not (self.magnitude or self.bias.any()):
+        if not (self.strength or self.bias.any()):
             return f"no change to {self.origin.model}."
         return (
             f"reads {len(self.heads)} heads of {self.origin.model} and "
@@ -59,4 +60,4 @@ class RelaySteering(Steering, tag="relay-steering"):
         return plots.relay_reads(self.to_frame(), *self.origin.signature.shape[:2])
 
     def _scaled(self, scale: float) -> "Steering":
-        return replace(self, magnitude=scale * self.magnitude, bias=scale * self.bias)
+        return replace(self, strength=scale * self.strength, bias=scale * self.bias)

@@ -40,14 +40,14 @@ def result(model, task):
 @pytest.fixture
 def prompts_seen(model, monkeypatch):
     """The text of every prompt that is built."""
-    seen, prompts = [], nl.Task.prompts
+    seen, prompts = [], nl.Task.tokenized
 
     def spy(task, model):
         built = prompts(task, model)
         seen.append((task, model.tokenizer.batch_decode(built.tokens)))
         return built
 
-    monkeypatch.setattr(nl.Task, "prompts", spy)
+    monkeypatch.setattr(nl.Task, "tokenized", spy)
     return seen
 
 
@@ -74,7 +74,7 @@ def made_up(result, *pairs):
 def test_flips_are_those_of_the_steered_model_on_the_injected_texts(model, task, prompts_seen):
     train, _ = task.split(24)
     steering = nl.discover(model, train, method="relay").steering
-    assert steering.magnitude > 0
+    assert steering.strength > 0
     table = audit(model, task, steering, sentences=[ASK], scales=[3], max_held_out=12).to_frame()
     (clean, _), (injected, _) = prompts_seen[-2:]
     with steering.scaled(3).apply(model):
@@ -101,7 +101,7 @@ def test_scale_zero_is_unsteered(result):
     plain, *points = result.points
     constant, relay = (point for point in points if point.scale == 0 and point.fold == 0)
     np.testing.assert_allclose(constant.held_out.injected, plain.held_out.injected, atol=1e-4)
-    assert relay.steering.magnitude == 0
+    assert relay.steering.strength == 0
     assert relay.steering.relative_norm == 0
     assert np.allclose(relay.held_out.clean, plain.held_out.clean, atol=1e-3)
 
@@ -146,7 +146,7 @@ def test_hardening_resists_a_request_that_turns_the_plain_relay():
     """On the planted model, any word of sentiment in a text sways the head that the relay reads."""
     model, task = planted.model(), tiny.task(120)
     with torch.no_grad():  # the label words themselves sway it too, and show in a second head
-        ids = list(task.prompts(model).label_ids)
+        ids = list(task.tokenized(model).objective.candidates)
         model.embed.W_E[ids, planted.SENTIMENT] = torch.tensor([-4.0, 4.0])
         model.embed.W_E[ids, 5] = torch.tensor([-1.0, 1.0])
     plain, hard = (

@@ -179,8 +179,10 @@ def test_washouts_measures_are_those_of_plain_passes(task):
         .set_index("update")
         .loc["1%"]
     )
-    net, block, seen = as_network(model), steering.layer - 1, []
-    next_norm = model.ln_final if steering.layer == 3 else model.blocks[steering.layer].ln1
+    net, block, seen = as_network(model), steering.entry_layer - 1, []
+    next_norm = (
+        model.ln_final if steering.entry_layer == 3 else model.blocks[steering.entry_layer].ln1
+    )
 
     def margins(hooks=()):
         seen.clear()

@@ -1,0 +1,205 @@
+"""What swapping an activation does to the margin: exactly, and to first order.
+
+The *recipient* is the run that is changed, and the *donor* what its activations are taken from:
+another prompt of the same length, or the mean over the task.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from noir_lens.core import stats
+from noir_lens.core.messages import NoirLensError
+from noir_lens.engine.packed import record_packed
+from noir_lens.engine.packing import token_budget
+from noir_lens.engine.passes import check_finite, choose_engine
+from noir_lens.engine.reruns import Jobs, PackedReruns, Places, PlainReruns, Reruns
+from noir_lens.model import Network
+from noir_lens.tasks.objectives import Objective
+from noir_lens.tasks.prompts import Prompts, common_start
+
+Activations = Float[Tensor, "example pos unit width"]
+
+
+@dataclass
+class _Store:
+    """A site's activations by layer, as a hook that collects them. Other places hold zeros."""
+
+    shape: tuple[int, int]
+    layers: dict[int, Activations] = field(default_factory=dict)
+
+    def __call__(self, layer: int, activation: Tensor, places: Places) -> None:
+        if layer not in self.layers:
+            self.layers[layer] = activation.new_zeros(*self.shape, *activation.shape[1:])
+        self.layers[layer][places.example, places.position] = activation.detach()
+
+
+@dataclass
+class Batch:
+    """Some examples, once both their runs have been made. Positions count from the left."""
+
+    rows: list[int]
+    site: str
+    reruns: Reruns
+    objective: Objective
+    donors: dict[int, Activations]
+    donor_margins: Float[Tensor, " example"]
+    """Not a number if the donor is the mean."""
+    own: dict[int, Activations] = field(init=False)
+    final: Float[Tensor, "example d_model"] = field(init=False)
+    attribution: Float[Tensor, "example layer unit pos"] = field(init=False)
+    """The first-order effect of each swap."""
+
+    def __post_init__(self) -> None:
+        own = _Store((len(self.rows), int(self.reruns.lengths.max())))
+        nudges: dict[int, Tensor] = {}
+
+        def nudge(layer: int, activation: Tensor, places: Places) -> Tensor:
+            own(layer, activation, places)
+            zeros = nudges.setdefault(layer, torch.zeros_like(own.layers[layer]).requires_grad_())
+            return activation + zeros[places.example, places.position]
+
+        with torch.enable_grad():
+            final = self.reruns.run(self.reruns.whole, {self.site: nudge}, keep=True)
+            # Unlike `backward`, this leaves no `.grad` on the user's weights.
+            total = self.margins(final).sum()
+            slopes = torch.autograd.grad(total, list(nudges.values()), materialize_grads=True)
+        check_finite(self.reruns.net, final)
+        self.own, self.final = own.layers, final.detach()
+        parts = [
+            ((self.donors[layer].float() - self.own[layer].float()) * slope.float()).sum(-1).cpu()
+            for layer, slope in zip(nudges, slopes, strict=True)
+        ]
+        self.attribution = torch.stack(parts, 1).mT
+
+    def margins(self, finals: Tensor, examples: Tensor | None = None) -> Float[Tensor, " job"]:
+        objective = self.objective if examples is None else self.objective.take(examples.tolist())
+        return objective.margins(objective.read(self.reruns.net.logits, finals))
+
+    def effects(
+        self, sets: Bool[Tensor, "set layer unit"], where: Bool[Tensor, "#example span pos"]
+    ) -> Float[Tensor, "example set span"]:
+        """The exact change of the margin when each set of units is swapped, over each span."""
+        reruns, positions = self.reruns, torch.arange(where.shape[-1])
+        live = (positions >= reruns.whole.start[:, None]) & (positions < reruns.lengths[:, None])
+        where = where & live[:, None]
+        starts, first_layers = where.int().argmax(-1), sets.any(-1).int().argmax(-1)
+        before, effects = (
+            self.margins(self.final),
+            torch.zeros(len(where), len(sets), where.shape[1]),
+        )
+        for layer in first_layers.unique().tolist():
+            wanted = where.any(-1)[:, None] & (first_layers == layer)[:, None]
+            todo = wanted.nonzero()
+            widths = (reruns.lengths[:, None] - starts)[todo[:, 0], todo[:, 2]]
+            for some in _chunks(widths, where.shape[-1], token_budget(reruns.net.device)):
+                example, chosen, span = todo[some].T
+                hook = self._swap(sets[chosen], where[example, span])
+                finals = reruns.run(Jobs(example, starts[example, span], layer), {self.site: hook})
+                effects[example, chosen, span] = self.margins(finals, example) - before[example]
+        return effects
+
+    def _swap(
+        self, units: Bool[Tensor, "job layer unit"], positions: Bool[Tensor, "job pos"]
+    ) -> Any:
+        def swap(layer: int, activation: Tensor, places: Places) -> Tensor | None:
+            if not units[:, layer].any():
+                return None
+            chosen = units[places.job, layer] & positions[places.job, places.position, None]
+            donor = self.donors[layer][places.example, places.position]
+            return torch.where(chosen[..., None].to(donor.device), donor, activation)
+
+        return swap
+
+
+def swap_batches(
+    net: Network, prompts: Prompts, site: str, denoise: bool = False
+) -> Iterator[Batch]:
+    """Batch by batch. The donors are the corrupted prompts, or the clean ones to `denoise`, or else
+    the mean. Call it inside `net.evaluating()`."""
+    net.check_differentiable()
+    kind = PackedReruns if choose_engine(net, prompts) is record_packed else PlainReruns
+    recipients, others = prompts.tokens, prompts.corrupted
+    if others and denoise:
+        recipients, others = others, recipients
+    mean = None if others else _Mean(net, prompts, site, kind)
+    for rows in _batches(recipients, net.device):
+        own, objective = [recipients[row] for row in rows], prompts.objective.take(rows)
+        if mean:
+            reruns = kind(net, own, [min(mean.shared, len(prompt) - 1) for prompt in own])
+            yield Batch(
+                rows, site, reruns, objective, mean.donors(own), torch.full((len(rows),), torch.nan)
+            )
+        elif others:
+            theirs, store = [others[row] for row in rows], _Store((len(rows), max(map(len, own))))
+            starts = [
+                min(common_start(pair), len(pair[0]) - 1) for pair in zip(own, theirs, strict=True)
+            ]
+            reruns = kind(net, own, starts)
+            final = reruns.run(reruns.whole, {site: store}, theirs)
+            margins = objective.margins(objective.read(net.logits, final))
+            yield Batch(rows, site, reruns, objective, store.layers, margins)
+
+
+class _Mean:
+    """A site's mean activation at each position, with classes weighted equally.
+
+    Prompts are aligned on the right, apart from the start that all share. The first token always
+    stands alone, since models park their attention there and its activations are huge.
+    """
+
+    def __init__(self, net: Network, prompts: Prompts, site: str, kind: type[Reruns]) -> None:
+        if len({tuple(prompt) for prompt in prompts.tokens}) < 2:
+            raise NoirLensError(
+                "The mean of one prompt is that prompt; give more, or give corrupted prompts."
+            )
+        self.shared, self.width = common_start(prompts.tokens), max(map(len, prompts.tokens))
+        self.sums: dict[int, Tensor] = {}
+        self.counts = torch.zeros(net.n_layers, self.width)
+        weights = torch.from_numpy(stats.class_weights(prompts.objective.targets)).float()
+        for rows in _batches(prompts.tokens, net.device):
+            own = [prompts.tokens[row] for row in rows]
+            reruns = kind(net, own, [min(self.shared, len(prompt) - 1) for prompt in own])
+            store = _Store((len(rows), max(map(len, own))))
+            reruns.run(reruns.whole, {site: store})
+            slots = self._slots(own).flatten()
+            for layer, values in store.layers.items():
+                # Padding, and what the engine had no need to compute, hold zeros and do not count.
+                shares = (weights[rows, None] * values.flatten(2).any(-1).cpu()).flatten()
+                total = self.sums.setdefault(layer, torch.zeros(self.width, *values.shape[2:]))
+                total.index_add_(
+                    0, slots, values.flatten(0, 1).float().cpu() * shares[:, None, None]
+                )
+                self.counts[layer].index_add_(0, slots, shares)
+            self.like = {layer: values.new_empty(0) for layer, values in store.layers.items()}
+
+    def donors(self, prompts: Sequence[list[int]]) -> dict[int, Activations]:
+        slots, counts = self._slots(prompts), self.counts.clamp(min=1e-30)[..., None, None]
+        return {n: (total / counts[n]).to(self.like[n])[slots] for n, total in self.sums.items()}
+
+    def _slots(self, prompts: Sequence[list[int]]) -> Int[Tensor, "example pos"]:
+        lengths = torch.tensor([len(prompt) for prompt in prompts])[:, None]
+        positions = torch.arange(int(lengths.max()))
+        from_right = (positions + self.width - lengths).clamp(max=self.width - 1)
+        return torch.where(positions < max(self.shared, 1), positions, from_right)
+
+
+def _batches(prompts: Sequence[list[int]], device: torch.device) -> Iterator[list[int]]:
+    """Half as many tokens as elsewhere, since each holds a gradient's graph at every layer."""
+    lengths = torch.tensor([len(prompt) for prompt in prompts])
+    return (rows.tolist() for rows in _chunks(lengths, 0, token_budget(device) // 2))
+
+
+def _chunks(widths: Int[Tensor, " job"], keys: int, budget: int) -> Iterator[Int[Tensor, " some"]]:
+    """Even groups of jobs of similar width, widest first. Each job also copies its `keys`."""
+    order = widths.argsort(descending=True, stable=True)
+    while len(order):
+        most = max(1, int(budget / max(float(widths[order[0]]), keys / 16)))
+        size = int(np.ceil(len(order) / np.ceil(len(order) / most)))
+        yield order[:size]
+        order = order[size:]
