@@ -111,7 +111,7 @@ class _PackedReplay(Replay):
         # Edits that start late are replayed together, and skip the blocks below them.
         starts = [edit.first_layer(self.net.n_layers) for edit in edits]
         order = sorted(range(len(edits)), key=lambda i: (edits[i].everywhere, starts[i]))
-        size = max(1, 2 * token_budget(self.net.device) // len(self.rows))
+        size = max(1, token_budget(self.net.device) // len(self.rows))
         finals = []
         for everywhere, group in groupby((edits[i] for i in order), lambda edit: edit.everywhere):
             alike = list(group)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +16,14 @@ _SMALLEST_WEIGHT = 2**16  # below this, choosing a kernel takes longer than runn
 
 
 def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
-    """Send float32 matrix products on an x86 CPU to oneDNN, while no gradient is needed.
+    """Send float32 matrix products on a CPU with AVX-512 to oneDNN, unless they need a gradient.
 
-    PyTorch ships both oneDNN and MKL and uses MKL, which on AMD processors is half as fast.
+    PyTorch ships both oneDNN and MKL and uses MKL, which on AMD processors stops at AVX2 and is
+    then half as fast. Where AVX2 is all there is, MKL is the faster one.
     """
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    wanted = torch.backends.mkldnn.enabled and os.environ.get("NOIR_LENS_ONEDNN") != "0"
+    wide = "1" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "0"
+    wanted = torch.backends.mkldnn.enabled and os.environ.get("NOIR_LENS_ONEDNN", wide) != "0"
     suitable = device.type == "cpu" and not torch.is_grad_enabled()
     return _Products(_one_dnn) if available and wanted and suitable else nullcontext()
 
@@ -37,8 +38,14 @@ def fused_gelu(mlp: nn.Module | None) -> AbstractContextManager[None]:
     for name in ("act_fn", "act"):
         activation = getattr(mlp, name, None)
         if getattr(activation, "__name__", type(activation).__name__) in _SPELLED_OUT_GELUS:
-            return shadowed(mlp, name, partial(nn.functional.gelu, approximate="tanh"))
+            return shadowed(mlp, name, _gelu)
     return nullcontext()
+
+
+def _gelu(inputs: Tensor) -> Tensor:
+    """In place where it can be: a fresh tensor of this size costs as much as the arithmetic."""
+    gelu = nn.functional.gelu if inputs.requires_grad else torch.ops.aten.gelu_
+    return gelu(inputs, approximate="tanh")
 
 
 class _Products(TorchFunctionMode):

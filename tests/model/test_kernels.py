@@ -30,6 +30,22 @@ PRODUCTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def on_any_processor(monkeypatch):
+    monkeypatch.setenv("NOIR_LENS_ONEDNN", "1")
+
+
+@pytest.mark.parametrize(("capability", "used"), [("AVX2", False), ("AVX512", True)])
+def test_one_dnn_is_left_to_the_processors_on_which_it_is_faster(
+    answered, monkeypatch, capability, used
+):
+    monkeypatch.delenv("NOIR_LENS_ONEDNN")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    with torch.no_grad(), kernels.fast_kernels(torch.device("cpu")):
+        torch.nn.functional.linear(torch.ones(8, 256), torch.ones(256, 256))
+    assert bool(answered) == used
+
+
 @pytest.fixture
 def answered(monkeypatch):
     """The number of rows in each product that oneDNN has worked out."""
