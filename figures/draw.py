@@ -17,6 +17,7 @@ def figures() -> dict:
     comparison = nl.compare_fingerprints(map(saved, FINGERPRINTED))
     return {
         "crystallization": saved("crystallization").plot(),
+        "patching": saved("patching").plot(),
         "fingerprints": comparison.plot("sst2"),
         "fingerprints_spam": comparison.plot("sms_spam"),
         "fingerprint_correlations": comparison.plot_correlations("sst2"),

@@ -34,6 +34,10 @@ def remake(name: str, tasks: dict[str, nl.Task]) -> Path:
         model = nl.load_model(name, dtype="bfloat16")
         curve = nl.chronometry(model, tasks["sst2"].balanced(200))
         return curve.save(RESULTS / "crystallization.safetensors")
+    if name == "gpt2":
+        nl.patch(nl.load_model(name), nl.load_task("ioi")[:16]).save(
+            RESULTS / "patching.safetensors"
+        )
     others = {task: templates[1:] for task, templates in TEMPLATES.items()}
     found = nl.fingerprint(nl.load_model(name), tasks.values(), templates=others)
     return found.save(RESULTS / f"{name.rpartition('/')[2]}.safetensors")

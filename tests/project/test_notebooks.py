@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-SMALLER = "TRAIN_SIZE, HELD_OUT_SIZE, SEEDS = 10, 10, 1"
+SMALLER = "TRAIN_SIZE, HELD_OUT_SIZE, SEEDS, N_PROMPTS = 10, 10, 1, 2"
 
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
