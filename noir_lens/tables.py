@@ -31,7 +31,9 @@ def table_text(frame: pd.DataFrame, path: StrPath = "table.csv") -> str:
     suffix = Path(path).suffix.lower()
     frame = encodable(frame)
     if suffix == ".jsonl":
-        return frame.to_json(orient="records", lines=True, force_ascii=False, date_format="iso")
+        return frame.to_json(
+            orient="records", lines=True, force_ascii=False, date_format="iso", double_precision=15
+        )
     if suffix in _SEPARATORS:
         inert = _each_cell(frame, _inert).rename(columns=_inert)
         return inert.to_csv(

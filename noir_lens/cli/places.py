@@ -25,7 +25,8 @@ def check_file(file: Path, overwrite: bool, reads: Iterable[str | Path | None] =
     if file.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
         place = file if file.is_dir() else nearest
         raise NoirLensError(f"Cannot write to {place}; choose another place.")
-    if file.resolve() in [Path(source).expanduser().resolve() for source in reads if source]:
+    sources = filter(os.path.exists, map(os.path.expanduser, filter(None, reads)))
+    if file.exists() and any(map(file.samefile, sources)):  # Names may differ, as in their case.
         raise NoirLensError(f"This would replace {file}, which it reads; choose another place.")
     if os.path.lexists(file) and not overwrite:
         raise NoirLensError(f"{file} exists; choose another place, or add --overwrite.")

@@ -12,7 +12,7 @@ from noir_lens.core.messages import NoirLensError, check_choice, notify
 from noir_lens.readers.columns import Column, choose_columns, roles, texts_of
 from noir_lens.readers.completions import read_completions
 from noir_lens.readers.labels import label_words
-from noir_lens.readers.sources import Reader, source_name
+from noir_lens.readers.sources import OPTIONS, Reader, source_name
 from noir_lens.tasks.built_in import COMPLETIONS
 from noir_lens.tasks.completions import Completions
 from noir_lens.tasks.task import Task, checked_texts
@@ -93,7 +93,7 @@ def load_rows(
 ) -> tuple[pd.DataFrame, list[str]]:
     """A source's whole table, and the text of each of its rows, which may be empty."""
     for option in reading:
-        check_choice("option", option, ("sep", "encoding", "header", "sheet"))
+        check_choice("option", option, OPTIONS)
     reader = Reader(told := roles(template, text), **reading)
     with reader.hinting():
         table = reader.table(_located(source))

@@ -42,46 +42,48 @@ def split_rows(text: str, path: Path, sep: str | None, labelled: bool) -> list[l
             records = list(_records(lines, separator))
         finally:
             csv.field_size_limit(usual)
-    sound = [cells for n_lines, cells in records[:10_000] if cells and n_lines == 1]
-    values = ((len(row), i, cell.strip()) for row in sound for i, cell in enumerate(row))
-    seen = {value for value in values if value[2].strip('"')}
+    sound = [cells for start, end, cells in records[:10_000] if cells and end == start + 1]
+    seen = set().union(*map(_traits, sound))
 
-    def as_typed(line: str) -> list[str]:
-        return line[:-1].split(separator)
-
-    def are_rows(span: list[str]) -> bool:
-        """Whether some column has, in each of these lines, a value that it has in sound rows."""
-        split = list(map(as_typed, span))
-        columns = enumerate(zip(*split, strict=False))
-        return any(
-            all((len(row), i, cell.strip()) in seen for row, cell in zip(split, cells, strict=True))
-            for i, cells in columns
-        )
+    def are_rows(start: int, end: int) -> bool:
+        filled = filter(str.strip, lines[start:end])
+        return all(seen & _traits(line.split(separator)) for line in filled)
 
     # Two stray quotes, lines apart, would make one text of the rows from one to the other.
-    may_swallow = sep is None and any(len(row) > 1 for row in sound)
+    strays = {i for i, end, cells in records if cells is None or (end > i + 1 and are_rows(i, end))}
+    # Programs quote with care. Only tabs in a file that claims no format suggest a raw dump.
+    is_dump = not sep and separator == "\t" and not re.search(r"\.[ct]sv", path.name, re.I)
+    if strays and not is_dump and _is_well_quoted(text, separator):
+        notify(f"Line {min(strays) + 1} quotes what looks like rows; reading it as one text.")
+        strays.clear()
+    if not strays:
+        return [cells or [] for _, _, cells in records]
+
+    typed = [line[:-1].split(separator) if line != "\n" else [] for line in lines]
     rows: list[list[str]] = []
-    end = n_stray = 0
-    for n_lines, cells in records:
-        start, end = end, end + n_lines
-        if cells is None or (n_lines > 1 and may_swallow and are_rows(lines[start:end])):
-            if separator != _NONE and not are_rows(lines[start:end]):
-                raise NoirLensError(
-                    f"Line {start + 1} of {path} has an unmatched quote; put the text in "
-                    'quotes and double those inside it, as in "a ""b"" c".'
-                )
-            rows += map(as_typed, lines[start:end])
-            n_stray += 1
-        else:
-            rows.append(cells)
-    if n_stray:
-        notify(f"Kept the stray quotes of {n_stray} row(s) as text.")
-        typed = [as_typed(line) if line != "\n" else [] for line in lines]
-        quoted = [line for line in lines if _QUOTED_CELL.search(line)]
-        needs_quotes = 2 * len(quoted) >= len(rows) or any('""' in line for line in quoted)
-        if not needs_quotes and list(map(len, typed)) == list(map(len, rows)):
-            return typed
-    return rows
+    for start, end, cells in records:
+        if cells is None and separator != _NONE and not are_rows(start, end):
+            raise NoirLensError(
+                f"Line {start + 1} of {path} has an unmatched quote; put the text in "
+                'quotes and double those inside it, as in "a ""b"" c".'
+            )
+        rows += typed[start:end] if start in strays else [cells or []]
+    notify(f"Kept the stray quotes of {len(strays)} row(s) as text.")
+    quoted = [line for line in lines if _QUOTED_CELL.search(line)]
+    needs_quotes = 2 * len(quoted) >= len(rows) or any('""' in line for line in quoted)
+    return rows if needs_quotes or list(map(len, typed)) != list(map(len, rows)) else typed
+
+
+def _traits(row: list[str]) -> set[tuple[int, int, str]]:
+    """What a row may share with others: in a column, a label, or an identifier but for digits."""
+    short = {i: cell.strip() for i, cell in enumerate(row) if len(cell) < 100 and cell.strip('"\n')}
+    return {(len(row), i, re.sub(r"\d+", "0", cell)) for i, cell in short.items()}
+
+
+def _is_well_quoted(text: str, separator: str) -> bool:
+    """Whether every quote belongs to a quoted cell, as in a file that a program wrote."""
+    edge = f"[^{re.escape(separator)}\n]"
+    return '"' not in re.sub(rf'(?<!{edge}) *"(?:[^"]++|"")*+"(?!{edge})', "", text)
 
 
 def _separator(text: str, path: Path, labelled: bool) -> str:
@@ -108,17 +110,14 @@ def _share_with_marks(lines: list[str]) -> float:
     return sum(any(mark in line for mark in _MARKS) for line in lines) / max(len(lines), 1)
 
 
-def _records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str] | None]]:
-    """Each record's number of lines, and its cells, which are `None` if quotes do not pair up."""
+def _records(lines: list[str], separator: str) -> Iterator[tuple[int, int, list[str] | None]]:
+    """Each record's range of lines, and its cells, which are `None` if quotes do not pair up."""
     start = 0
-    while start < len(lines):
-        rest, done = map(lines.__getitem__, range(start, len(lines))), 0
+    while (first := start) < len(lines):
+        rest = map(lines.__getitem__, range(first, len(lines)))
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
-                yield reader.line_num - done, cells
-                done = reader.line_num
-            return
+                yield start, (start := first + reader.line_num), cells
         except csv.Error:
-            yield 1, None
-            start += done + 1
+            yield start, (start := start + 1), None

@@ -44,15 +44,19 @@ def _rows_of_object(value: dict[str, Any], path: Path) -> list[Any]:
     parts, kinds = list(value.values()), set(map(type, value.values()))
     lists = {key: part for key, part in value.items() if isinstance(part, list) and part}
     tables = [key for key, part in lists.items() if isinstance(part[0], dict | list)]
+    is_split = "columns" in lists  # pandas' "split" layout keeps the header apart from the rows.
+    is_even = kinds == {list} and len(set(map(len, parts))) == 1
+    if is_even and len(tables) < len(parts) and not is_split:
+        tables = []  # These are columns that hold lists or objects.
     if len(tables) > 1:
         raise NoirLensError(f"{path} holds the tables {listing(tables)}; put one in its own file.")
-    if tables:  # pandas' "split" layout keeps the header apart from the rows.
+    if tables:
         rows = value[tables[0]]
-        is_split = "columns" in lists and isinstance(rows[0], list)
+        is_split = is_split and isinstance(rows[0], list)
         return [dict(zip(value["columns"], row)) for row in rows] if is_split else rows  # noqa: B905
     if kinds == {dict} and not all(key.isdecimal() for key in parts[0]):
         return parts  # Records keyed by an identifier, and not columns keyed by row number.
-    if kinds == {list} and len(set(map(len, parts))) > 1:
+    if kinds == {list} and not is_even:
         raise NoirLensError(f"The columns of {path} differ in length; give each every row.")
     is_columns = kinds in ({dict}, {list})
     return pd.DataFrame(value, dtype=object).to_dict("records") if is_columns else [value]

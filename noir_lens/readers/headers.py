@@ -50,6 +50,8 @@ def table_from_rows(
     if width > 1:  # Files that were joined end to end repeat their header.
         if blank := sum(not row for row in rows):
             notify(f"Skipped {blank} empty row(s).")
+        if repeats := body.count(names) if names else 0:
+            notify(f"Skipped {repeats} repeat(s) of the header.")
         body = [row for row in body if row and row != names]
     if wide := next((r for r in body if len(r) > width and any(map(cell_text, r[width:]))), None):
         raise NoirLensError(

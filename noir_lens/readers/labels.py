@@ -10,8 +10,6 @@ from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.readers.cells import cell_key, is_number
 
-# In less data than this, a label that occurs once is no sign of a slip.
-_ROWS_TO_JUDGE_RARITY = 20
 # What R, pandas, databases and spreadsheets write in place of a missing value.
 _PLACEHOLDERS = {"na", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!"}
 _MOST_MISSING_SHARE = 0.1
@@ -47,7 +45,6 @@ def label_words(
     if respelled:
         result = sorted({word_of_key[keys[spelling]] for spelling in respelled})
         notify(f"Reading the label(s) {listing(respelled)} as {listing(result)}.")
-    _point_out_strays(words)
     return words
 
 
@@ -102,10 +99,3 @@ def _as_in(template: str, words: dict[str, str]) -> dict[str, str]:
     }
     as_typed = any(words[key] in spellings for key, spellings in found.items())
     return {} if as_typed or not all(found.values()) else {k: v[-1] for k, v in found.items()}
-
-
-def _point_out_strays(words: Sequence[str]) -> None:
-    counts = Counter(filter(None, words))
-    strays = sorted(word for word, count in counts.items() if count == 1)
-    if strays and len(words) >= _ROWS_TO_JUDGE_RARITY and len(counts) <= limits.MAX_LABELS:
-        notify(f"The label(s) {listing(strays)} occur only once; check for a typing slip.")

@@ -20,9 +20,10 @@ from noir_lens.readers.formats import read_json, read_parquet, read_sheets
 from noir_lens.readers.headers import table_from_rows
 from noir_lens.readers.huggingface import PREFIX, download_data_set, read_data_set
 
+OPTIONS = ("sep", "encoding", "header", "sheet")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
-_SYSTEM_FILES = ("__MACOSX", "Thumbs.db", "desktop.ini")
+_HIDDEN = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 @dataclass
@@ -47,12 +48,13 @@ class Reader:
 
     def table(self, source: Any) -> pd.DataFrame:
         """The source's cells as they are, in one row or more."""
-        data = source
-        if isinstance(source, str) and source.startswith(PREFIX):
-            data = download_data_set(source)
-        elif isinstance(source, str | os.PathLike) and os.fspath(source):
+        is_on_hub = isinstance(source, str) and source.startswith(PREFIX)
+        if isinstance(source, str | os.PathLike) and os.fspath(source) and not is_on_hub:
             data = self._path(Path(source).expanduser())
             data = self._from_rows(data) if isinstance(data, list) else data
+        else:
+            self._takes("data that is not in a file")
+            data = download_data_set(source) if is_on_hub else source
         datasets = sys.modules.get("datasets")
         if datasets and isinstance(data, datasets.Dataset | datasets.DatasetDict):
             data = read_data_set(data)
@@ -64,6 +66,12 @@ class Reader:
         if data.empty:
             raise NoirLensError(f"There are no rows in {source_name(source)!r}; add some examples.")
         return data
+
+    def _takes(self, kind: str, *options: str) -> None:
+        """Refuse any other option, which would have no effect."""
+        for name in OPTIONS:
+            if name not in options and getattr(self, name) is not None:
+                raise NoirLensError(f"{name}= (--{name}) does not apply to {kind}; leave it out.")
 
     def _from_rows(self, rows: list[Any]) -> pd.DataFrame:
         names = {cell_key(column or role) for role, column in self.told.items()}
@@ -89,21 +97,25 @@ class Reader:
         check_size(path, path.stat().st_size)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix in (".parquet", ".pq"):
+            self._takes("Parquet")
             return read_parquet(path)
         if suffix in _SPREADSHEETS:
+            self._takes("a spreadsheet", "header", "sheet")
             sheets = read_sheets(path, self.sheet)
-            longest = max(sheets, key=lambda name: len(sheets[name]), default="")
+            longest = max(sheets, key=lambda name: sum(map(any, sheets[name])), default="")
             if len(filled := [name for name in sheets if sheets[name]]) > 1:
                 self.hint = f"Reading the sheet {longest!r}, the longest of {listing(filled)}; "
                 self.hint += "sheet= or --sheet chooses another."
                 notify(self.hint)
             return sheets.get(longest, [])
+        self._takes("a text file", "sep", "encoding", "header")
         (text,) = read_texts([path], self.encoding)
         if not text.strip():
             return []
         has_header = self.header is not None and self.header is not False
         is_other = suffix not in (".csv", ".tsv") and self.sep is None and not has_header
         if suffix in (".json", ".jsonl", ".ndjson") or (is_other and re.match(r'\[?{"', text)):
+            self._takes("JSON", "encoding", "header")
             return read_json(text, path)
         if is_other and list(self.told.values()) == [None]:
             names = first_line_names(text)
@@ -114,6 +126,7 @@ class Reader:
 
     def _folder(self, folder: Path) -> Any:
         """One sub-folder per label and one file per text, in the order of the files' names."""
+        self._takes("a folder", "encoding")
         if any((folder / name).is_file() for name in ("dataset_dict.json", "state.json")):
             from datasets import load_from_disk
 
@@ -143,4 +156,5 @@ def source_name(source: Any) -> str:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.glob("[!.]*") if entry.name not in _SYSTEM_FILES)
+    # `glob` would take a folder that it may not read for an empty one.
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(_HIDDEN))

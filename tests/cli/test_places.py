@@ -71,6 +71,9 @@ def test_a_run_never_removes_what_it_reads(tmp_path):
     files = write_run(tmp_path, "first")
     with pytest.raises(nl.NoirLensError, match="which it reads"):
         write_run(tmp_path, "second", "c", overwrite=True, reads=[files["a"]])
+    (alias := tmp_path / "alias").hardlink_to(files["a"])
+    with pytest.raises(nl.NoirLensError, match="which it reads"):
+        write_run(tmp_path, "second", "c", overwrite=True, reads=[alias])
 
 
 @pytest.mark.parametrize("earlier", [False, True])

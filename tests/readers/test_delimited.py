@@ -93,6 +93,11 @@ def test_other_code_pages_are_read_right(encoding, texts, write):
     assert rows_of(load_task(write(delimited([HEADER, *rows]), encoding=encoding))) == rows
 
 
+def test_a_guessed_code_page_is_shown_by_the_letters_that_it_gave(write, caplog):
+    assert load_texts(write("text\nWin £5 at the café\n", encoding="cp1252"))[0][4] == "£"
+    assert "'£', 'é'" in caplog.text
+
+
 def test_the_encoding_can_be_named(write):
     path = write("text\nŻle\n", encoding="cp852")
     assert load_texts(path, encoding="cp852") == ["Żle"]
@@ -125,6 +130,21 @@ def test_stray_quotes_swallow_no_rows(texts, write, caplog):
     assert "stray quotes" in caplog.text
 
 
+@pytest.mark.parametrize("options", [{}, {"sep": "tab"}])
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_two_stray_quotes_swallow_no_rows_of_a_file_that_was_not_quoted(options, gap, write):
+    texts = ['"Opens here', "plain one", 'closes at 11"', 'a 5" disk', "more here", "and here"]
+    content = gap.join(["id\ttext", *map("{}\t{}".format, range(6), texts)])
+    assert load_texts(write(content, "typed.tsv"), **options) == texts
+
+
+@pytest.mark.parametrize(("name", "sep"), [("a.csv", ","), ("a.tsv", "\t"), ("a.txt", ";")])
+def test_a_text_that_pandas_quoted_is_whole_even_if_its_lines_look_like_rows(name, sep, write):
+    rows = [(f"one{sep}ham\ntwo{sep}spam\nthree", "ham"), *ROWS]
+    content = pd.DataFrame(rows, columns=HEADER).to_csv(sep=sep, index=False)
+    assert rows_of(load_task(write(content, name))) == rows
+
+
 def test_a_stray_quote_leaves_well_quoted_rows_as_they_are(write):
     content = FORMS["clean"] + '"Great" offer,spam\n'
     assert rows_of(load_task(write(content))) == [*ROWS, ('"Great" offer', "spam")]
@@ -152,8 +172,8 @@ def test_a_long_first_text_with_a_label_of_its_own_is_not_a_header(write):
 
 
 def test_skipped_rows_are_counted(write, caplog):
-    load_task(write("A title\n" + FORMS["empty rows"] + "no label\n"))
-    for count in ("1 title row", "3 empty row", "2 row(s) without"):
+    load_task(write("A title\n" + FORMS["empty rows"] + "no label\ntext,label\n"))
+    for count in ("1 repeat", "1 title row", "3 empty row", "2 row(s) without"):
         assert count in caplog.text
 
 

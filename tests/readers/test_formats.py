@@ -35,6 +35,7 @@ JSON_FORMS = {
         for orient in ("records", "columns", "index", "split", "table")
     },
     "lists.json": json.dumps(FRAME.to_dict("list")),
+    "nested.json": json.dumps(FRAME.to_dict("list") | {"source": [{"text": "web"}] * 4}),
     "wrapped.json": json.dumps({"version": 1, "examples": FRAME.to_dict("records")}),
     **dict.fromkeys(
         ("lines.jsonl", "lines.json", "lines.txt"), FRAME.to_json(orient="records", lines=True)
@@ -88,6 +89,28 @@ def test_a_workbook_is_read_from_its_longest_sheet_below_any_title(tmp_path, cap
         book.sheets["Data"]["A1"] = "Messages"
     assert holds_the_frame(load_task(tmp_path / "book.xlsx", label_map={"0": "ham", "1": "spam"}))
     assert "sheet 'Data'" in caplog.text
+
+
+def test_empty_rows_do_not_make_a_sheet_the_longest(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        FRAME[1:3].to_excel(book, sheet_name="Sample", index=False, startrow=20)
+        FRAME.to_excel(book, sheet_name="Data", index=False)
+    assert holds_the_frame(load_task(path))
+
+
+def test_an_option_that_would_have_no_effect_is_refused(tmp_path):
+    FRAME.to_excel(tmp_path / "a.xlsx")
+    FRAME.to_parquet(tmp_path / "a.parquet")
+    for source, option, value in [
+        (write_table(FRAME, tmp_path / "a.csv"), "sheet", 0),
+        (write_table(FRAME, tmp_path / "a.jsonl"), "sep", ";"),
+        (tmp_path / "a.xlsx", "sep", ";"),
+        (tmp_path / "a.parquet", "encoding", "cp1250"),
+        (tmp_path, "sheet", "Data"),
+        (FRAME, "header", False),
+    ]:
+        with pytest.raises(NoirLensError, match=f"{option}= .* does not apply"):
+            load_task(source, **{option: value})
 
 
 def test_a_longer_sheet_without_labels_gets_a_message_that_offers_the_others(tmp_path):
@@ -193,6 +216,11 @@ def test_written_identifiers_still_join(tmp_path):
 def test_json_lines_hold_every_text_exactly(tmp_path):
     path = write_table(pd.DataFrame({"text": AWKWARD}), tmp_path / "out.jsonl")
     assert [json.loads(line)["text"] for line in path.read_bytes().splitlines()] == AWKWARD
+
+
+def test_json_lines_keep_the_digits_of_a_number(tmp_path):
+    path = write_table(pd.DataFrame({"score": [0.123456789012345]}), tmp_path / "out.jsonl")
+    assert json.loads(path.read_text()) == {"score": 0.123456789012345}
 
 
 def test_an_unknown_suffix_is_refused_and_nothing_is_written(tmp_path):

@@ -158,11 +158,6 @@ def test_a_rare_placeholder_is_no_label_but_a_frequent_one_is_a_class(caplog):
     assert labelled(["NA", "EU"] * 10).classes == ("eu", "na")
 
 
-def test_a_label_that_occurs_once_is_pointed_out(caplog):
-    labelled(["spam", "ham"] * 10 + ["spma"])
-    assert "'spma' occur only once" in caplog.text
-
-
 def test_a_dataframe_is_left_as_it_was():
     frame = pd.DataFrame({0: TEXTS, 1: [" Spam", "ham"] * 2}, index=[7, 7, 3, 1])
     before = frame.copy()
