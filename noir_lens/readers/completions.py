@@ -62,7 +62,8 @@ def read_completions(
         )
     if skipped := len(table) - len(complete):
         notify(f"Skipped {skipped} row(s) with an empty cell.")
-    return Completions(**dict(zip(columns, zip(*complete, strict=True), strict=True)), **options)
+    options |= zip(columns, zip(*complete, strict=True), strict=True)
+    return Completions(**options)
 
 
 def _as_typed(cell: Any) -> Any:
