@@ -1,5 +1,6 @@
 from functools import partial
 
+import jaxtyping
 import pytest
 import torch
 from devices import DEVICE, ForgivingTests
@@ -12,6 +13,18 @@ settings.load_profile("seeded")
 
 # The tiny models gain nothing from a second thread, and lose much when the cores are shared.
 torch.set_num_threads(1)
+
+
+def _unless_nested(jaxtyped):
+    """Checking a nested function, anew each time that it is made, doubles the suite's time."""
+
+    def decorator(**options):
+        return lambda x: x if "<locals>" in x.__qualname__ else jaxtyped(x, **options)
+
+    return lambda x=None, **options: decorator(**options) if x is None else decorator(**options)(x)
+
+
+jaxtyping.jaxtyped = _unless_nested(jaxtyping.jaxtyped)
 
 
 def pytest_configure():

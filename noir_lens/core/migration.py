@@ -1,5 +1,6 @@
 """Reading files of format 1, which named each kind by its Python class."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -59,8 +60,21 @@ def _relay_steering(fields: Fields) -> Fields:
     return {"strength" if name == "magnitude" else name: value for name, value in fields.items()}
 
 
+def _prompt_format(fields: Fields) -> Fields:
+    """Its one field was {text}, so braces round any other name are doubled to stay literal."""
+
+    def literal(match: re.Match[str]) -> str:
+        more = min(len(match[1]), len(match[3])) - (match[2] == "text")
+        return "{" * more + match[0] + "}" * more
+
+    template = fields["template"]
+    template = template and re.sub(r"(\{+)([^\W\d](?:[\w .-]*\w)?)(\}+)", literal, template)
+    return fields | {"template": template, "keeps_end": False, "finds_answer": False}
+
+
 _UPGRADES: dict[str, Callable[[Fields], Fields]] = {
     "origin": _origin,
+    "prompt-format": _prompt_format,
     "comparison": _comparison,
     "relay-steering": _relay_steering,
 }

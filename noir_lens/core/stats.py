@@ -18,6 +18,16 @@ def class_weights(targets: Targets) -> Weights:
     return 1 / (counts[targets] * np.count_nonzero(counts))
 
 
+def counted_weights(targets: Targets, groups: Int[np.ndarray, " example"] | None) -> Weights:
+    """`class_weights` for the first row of each group of copies, and 0 for the others."""
+    weights, rows = (
+        np.zeros(len(targets)),
+        np.arange(len(targets)) if groups is None else firsts(groups),
+    )
+    weights[rows] = class_weights(targets[rows])
+    return weights
+
+
 def chance(targets: Targets) -> float:
     """The balanced accuracy of any answer that ignores the text.
 

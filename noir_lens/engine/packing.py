@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from noir_lens.model import Network
 from noir_lens.tasks.prompts import common_start
 
 # On a CPU, twice as many take more memory and no less time.
@@ -69,3 +70,8 @@ def batches(prompts: Sequence[list[int]], device: torch.device) -> Iterator[list
 def _shared_start(prompts: Sequence[list[int]]) -> int:
     """How many tokens all prompts start with. Each keeps its answer position to itself."""
     return min(common_start(prompts), min(map(len, prompts)) - 1)
+
+
+def plain_batch_size(net: Network, length: int) -> int:
+    """How many prompts of a length an ordinary pass takes. The user's hooks may count on one."""
+    return 1 if net.user_hooks() else max(1, token_budget(net.device) // length)

@@ -8,7 +8,7 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from noir_lens.engine.packing import token_budget
+from noir_lens.engine.packing import plain_batch_size
 from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
 from noir_lens.model.steerable import Stop
@@ -27,10 +27,8 @@ class _PlainReplay(Replay):
         self.net, self.prompts = net, prompts
 
     def run(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
-        # The user's hooks may count on a batch of one.
-        budget = 0 if self.net.user_hooks() else token_budget(self.net.device)
         for row, tokens in enumerate(self.prompts.tokens):
-            size = max(1, budget // len(tokens))
+            size = plain_batch_size(self.net, len(tokens))
             groups = (edits[i : i + size] for i in range(0, len(edits), size))
             runs = [_run(self.net, self.prompts, row, Keep(), some) for some in groups]
             yield [row], torch.cat([run.resid[:, -1:] for run in runs])

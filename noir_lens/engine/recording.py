@@ -103,8 +103,11 @@ class Recording:
         return self.scores(final), float(on_top.float().mean())
 
     def stream_norm(self, layer: int) -> float:
-        """The median norm of the stream that enters a layer, at the answer position."""
-        return float(self.trace.resid[:, layer - 1].norm(dim=-1).quantile(0.5))
+        """The median norm of the stream that enters a layer, at the answer position.
+
+        The embeddings are not recorded, so layer 0 has that of layer 1.
+        """
+        return float(self.trace.resid[:, max(layer - 1, 0)].norm(dim=-1).quantile(0.5))
 
     def check_fits(self, model: Any, task: Examples) -> None:
         def contents(task: Examples) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from noir_lens.engine.attention import attend_from
-from noir_lens.engine.packing import token_budget
+from noir_lens.engine.packing import plain_batch_size
 from noir_lens.model import Network
 from noir_lens.model.network import Attend, Embedded
 from noir_lens.model.steerable import Stop
@@ -173,10 +173,8 @@ class PlainReruns(Reruns):
         return finals[numbers.argsort()]
 
     def _groups(self, jobs: Jobs) -> Iterator[Int[Tensor, " job"]]:
-        # The user's hooks may count on a batch of one.
-        budget = 0 if self.net.user_hooks() else token_budget(self.net.device)
         for example in jobs.example.unique():
-            size = max(1, budget // int(self.lengths[example]))
+            size = plain_batch_size(self.net, int(self.lengths[example]))
             yield from (jobs.example == example).nonzero()[:, 0].split(size)
 
     def _pass(

@@ -20,6 +20,7 @@ def label_bias(recording: Recording) -> Readout:
     """The model's label logits, less their mean over the train examples."""
     lens, objective = recording.net.logits, recording.prompts.objective
 
+    @torch.no_grad()
     def own(trace: Trace) -> np.ndarray:
         return objective.read(lens, trace.resid[:, -1]).double().numpy()
 
@@ -32,9 +33,11 @@ def random_directions(
 ) -> list[Steering]:
     """Vectors that point anywhere, each with both signs, as large as the first constant steering.
 
-    If none of the steerings is constant, they have the place and typical size of the first.
+    If no constant steering changes anything, they have the place and typical size of another.
     """
-    like = next((one for one in steerings if isinstance(one, ConstantSteering)), steerings[0])
+    like = min(
+        steerings, key=lambda one: (not one.relative_norm, not isinstance(one, ConstantSteering))
+    )
     norms = {like.entry_layer: like.relative_norm * recording.stream_norm(like.entry_layer)}
     if isinstance(like, ConstantSteering):
         norms = {layer: float(vector.norm()) for layer, vector in like.vectors.items()}

@@ -83,7 +83,7 @@ class Comparison(Result, tag="comparison"):
                     f"favour {' and '.join(good)}."
                 )
             return "No steering is recommended."
-        if self._above_chance(name) and self._lead(name, "unsteered") >= 0:
+        if self._above_chance(name) and self.accuracy(name) >= self.accuracy("unsteered"):
             return f"Recommended, from the train examples alone: {title}."
         return (
             f"No steering is recommended: the train examples pointed to {title}, and the held-out "

@@ -39,7 +39,7 @@ class CompletionChronometry(Result, tag="completion-chronometry"):
     def crystallization_layer(self) -> int | None:
         """The first layer at which the mean margin has gone half of the way to its final value.
 
-        `None` if the margin moves by no more than its noise between the first layer and the last.
+        0 if the margin is there from the start, and `None` if it never rises above its noise.
         """
         return _half_way(self.margins[self.counted])
 
@@ -93,7 +93,12 @@ class CompletionChronometry(Result, tag="completion-chronometry"):
 
 def _half_way(margins: Float[np.ndarray, "example layer"]) -> int | None:
     moves = margins[:, -1] - margins[:, 0]
-    if abs(moves.mean()) <= _STANDARD_ERRORS * moves.std() / np.sqrt(max(len(moves) - 1, 1)):
-        return None
+    if _is_noise(moves):
+        return None if _is_noise(margins[:, -1]) else 0
     progress = (margins.mean(0) - margins[:, 0].mean()) / moves.mean()
     return int(np.argmax(isotonic_regression(progress).x >= 0.5))
+
+
+def _is_noise(values: Float[np.ndarray, " example"]) -> bool:
+    error = values.std() / np.sqrt(max(len(values) - 1, 1))
+    return bool(abs(values.mean()) <= _STANDARD_ERRORS * error)

@@ -38,6 +38,8 @@ class HeadScores(Result, tag="head-scores"):
     """How the margin would change, to first order, were its `hook_z` taken from `donor`."""
     targets: Int[np.ndarray, " example"]
     donor: str = "the rival class's mean, at the answer position"
+    groups: Int[np.ndarray, " example"] | None = None
+    """Rows with the same number are copies, which means count once."""
 
     @property
     def adversarial_strength(self) -> Float[np.ndarray, "layer head"]:
@@ -81,7 +83,7 @@ class HeadScores(Result, tag="head-scores"):
         return plots.head_maps(*helps, self.donor, chosen)
 
     def _mean(self, scores: PerHead) -> Float[np.ndarray, "layer head"]:
-        return np.tensordot(stats.class_weights(self.targets), scores, 1)
+        return np.tensordot(stats.counted_weights(self.targets, self.groups), scores, 1)
 
 
 def head_scores(model: Any, task: Examples) -> HeadScores:
@@ -95,16 +97,18 @@ def head_scores(model: Any, task: Examples) -> HeadScores:
     if isinstance(task, Task):
         check_trainable(task)
     net, prompts = as_network(model), task.tokenized(model)
+    groups = task.swap_groups(prompts)
     with net.evaluating():
         if not isinstance(task, Task):
-            return _at_every_position(net, prompts)
+            return _at_every_position(net, prompts, groups)
         parts = traces(net, prompts, Keep(heads=True, replay_from=0))
         effects = [
             (rows, *_effects(net, trace, prompts.objective.take(rows))) for rows, trace in parts
         ]
     rows, *columns = zip(*effects, strict=True)
     order = np.concatenate(rows).argsort()
-    return _scores(task.targets, *(torch.cat(column)[order] for column in columns))
+    scores = _scores(task.targets, *(torch.cat(column)[order] for column in columns))
+    return replace(scores, groups=groups)
 
 
 def score_heads(recording: Recording) -> HeadScores:
@@ -139,10 +143,11 @@ def checked_heads(heads: Any, n_layers: int, n_heads: int) -> tuple[tuple[int, i
     return tuple(dict.fromkeys((int(layer), int(head)) for layer, head in pairs))
 
 
-def _at_every_position(net: Network, prompts: Prompts) -> HeadScores:
+def _at_every_position(net: Network, prompts: Prompts, groups: np.ndarray) -> HeadScores:
+    weights = stats.counted_weights(prompts.objective.targets, groups)
     direct, attribution = torch.empty(2, len(prompts.tokens), net.n_layers, net.n_heads)
     with progress("Reading", len(prompts.tokens), "example") as bar:
-        for batch in swap_batches(net, prompts, "z"):
+        for batch in swap_batches(net, prompts, weights, "z"):
             ends = (batch.reruns.whole.example, batch.reruns.lengths - 1)
             z = torch.stack([layer[ends].float().cpu() for layer in batch.own.values()], 1)
             direct[batch.rows] = direct_effects(net, batch.objective, batch.final, z)
@@ -150,7 +155,7 @@ def _at_every_position(net: Network, prompts: Prompts) -> HeadScores:
             bar.update(len(batch.rows))
             del batch  # or two would be in memory at once
     donor = "the corrupted prompts" if prompts.corrupted else "its mean over the prompts"
-    return HeadScores(direct.numpy(), attribution.numpy(), prompts.objective.targets, donor)
+    return HeadScores(direct.numpy(), attribution.numpy(), prompts.objective.targets, donor, groups)
 
 
 def _effects(

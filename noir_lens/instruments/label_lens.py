@@ -105,8 +105,7 @@ class Chronometry(Result, tag="chronometry"):
 
     def to_frame(self) -> pd.DataFrame:
         """A row per layer. Probabilities are of the right label; classes count equally."""
-        weights = np.zeros(len(self.targets))
-        weights[self._counted] = stats.class_weights(self.targets[self._counted])
+        weights = stats.counted_weights(self.targets, self.groups)
         columns: dict[str, Any] = {"layer": np.arange(self.logits.shape[1])}
         columns |= {measure: weights @ values for measure, values in self._per_example().items()}
         columns |= {"auroc": self.auroc, "probe_auroc": self.probe_auroc}

@@ -52,7 +52,7 @@ class Patching(Result, tag="patching"):
     donor_margins: Float[np.ndarray, " example"]
     """Of the run that the activations come from. NaN if they are means."""
     weights: Float[np.ndarray, " example"]
-    """Each example's share in every mean. Classes count equally."""
+    """Each example's share in every mean. Classes count equally, and copies once."""
     tokens: tuple[str, ...] | None
     """If patched by position, the tokens of the longest prompt."""
 
@@ -141,7 +141,7 @@ class Patching(Result, tag="patching"):
 
     def _shares(self, values: np.ndarray) -> np.ndarray:
         present = (np.isfinite(values).T * self.weights).T
-        return present / present.sum(0)
+        return present / np.where(present.any(0), present.sum(0), np.nan)
 
     def _mean(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(np.nansum(self._shares(values) * values, 0))
@@ -181,6 +181,7 @@ def patch(
     units = net.n_units(SITES[at])
     together = None if heads is None else checked_heads(heads, net.n_layers, units)
     sets = _sets(net.n_layers, units, together)
+    weights = stats.counted_weights(task.targets, task.swap_groups(prompts))
     longest = max(prompts.tokens, key=len)
     shape = (len(task), len(sets), len(longest) if by_position else 1)
     check_room(16 * np.prod(shape, dtype=float), torch.device("cpu"), "patch fewer examples")
@@ -188,7 +189,7 @@ def patch(
     effects, attribution = np.full((2, *shape), np.nan, np.float32)
     margins, donor_margins = np.empty((2, len(task)))
     with net.evaluating(), progress("Patching", len(task), "example") as bar:
-        for batch in swap_batches(net, prompts, SITES[at], direction == "denoise"):
+        for batch in swap_batches(net, prompts, weights, SITES[at], direction == "denoise"):
             spans = _spans(batch, by_position, at)
             forecast = torch.einsum(
                 "elup,slu,etp->est", batch.attribution, sets.float(), spans.float()
@@ -214,7 +215,7 @@ def patch(
         attribution=attribution.reshape(axes),
         margins=margins,
         donor_margins=donor_margins,
-        weights=stats.class_weights(task.targets),
+        weights=weights,
         tokens=readable(model.tokenizer, longest) if by_position else None,
     )
 

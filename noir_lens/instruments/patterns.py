@@ -15,7 +15,7 @@ from torch import Tensor
 
 from noir_lens.core.messages import NoirLensError
 from noir_lens.core.result import Result
-from noir_lens.engine.packing import token_budget
+from noir_lens.engine.packing import plain_batch_size
 from noir_lens.instruments.heads import checked_heads, head_name
 from noir_lens.model import Network, as_network
 from noir_lens.model.kernels import fast_kernels
@@ -92,10 +92,9 @@ def attention(model: Any, task: Examples | str, heads: Iterable[tuple[int, int]]
 
 
 def _of_equal_length(net: Network, prompts: list[list[int]]) -> Iterator[list[int]]:
-    # The user's hooks may count on a batch of one.
-    budget, lengths = 0 if net.user_hooks() else token_budget(net.device), list(map(len, prompts))
+    lengths = list(map(len, prompts))
     for length, group in groupby(np.argsort(lengths).tolist(), lengths.__getitem__):
-        rows, size = list(group), max(1, budget // length)
+        rows, size = list(group), plain_batch_size(net, length)
         yield from (rows[i : i + size] for i in range(0, len(rows), size))
 
 

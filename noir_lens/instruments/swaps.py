@@ -118,7 +118,7 @@ class Batch:
 
 
 def swap_batches(
-    net: Network, prompts: Prompts, site: str, denoise: bool = False
+    net: Network, prompts: Prompts, weights: stats.Weights, site: str, denoise: bool = False
 ) -> Iterator[Batch]:
     """Batch by batch. The donors are the corrupted prompts, or the clean ones to `denoise`, or else
     the mean. Call it inside `net.evaluating()`."""
@@ -127,7 +127,7 @@ def swap_batches(
     recipients, others = prompts.tokens, prompts.corrupted
     if others and denoise:
         recipients, others = others, recipients
-    mean = None if others else _Mean(net, prompts, site, kind)
+    mean = None if others else _Mean(net, prompts, weights, site, kind)
     for rows in _batches(recipients, net.device):
         own, objective = [recipients[row] for row in rows], prompts.objective.take(rows)
         if mean:
@@ -147,21 +147,27 @@ def swap_batches(
 
 
 class _Mean:
-    """A site's mean activation at each position, with classes weighted equally.
+    """A site's weighted mean activation at each position.
 
     Prompts are aligned on the right, apart from the start that all share. The first token always
     stands alone, since models park their attention there and its activations are huge.
+    Positions that only the longest prompt has share the mean of the next one that another has.
     """
 
-    def __init__(self, net: Network, prompts: Prompts, site: str, kind: type[Reruns]) -> None:
-        if len({tuple(prompt) for prompt in prompts.tokens}) < 2:
+    def __init__(
+        self, net: Network, prompts: Prompts, weights: stats.Weights, site: str, kind: type[Reruns]
+    ) -> None:
+        if np.count_nonzero(weights) < 2:
             raise NoirLensError(
                 "The mean of one prompt is that prompt; give more, or give corrupted prompts."
             )
         self.shared, self.width = common_start(prompts.tokens), max(map(len, prompts.tokens))
         self.sums: dict[int, Tensor] = {}
         self.counts = torch.zeros(net.n_layers, self.width)
-        weights = torch.from_numpy(stats.class_weights(prompts.objective.targets)).float()
+        lengths = sorted(
+            len(x) for x, weight in zip(prompts.tokens, weights, strict=True) if weight
+        )
+        self.leftmost = max(self.shared, 1) + self.width - lengths[-2]
         for rows in _batches(prompts.tokens, net.device):
             own = [prompts.tokens[row] for row in rows]
             reruns = kind(net, own, [min(self.shared, len(prompt) - 1) for prompt in own])
@@ -170,7 +176,9 @@ class _Mean:
             slots = self._slots(own).flatten()
             for layer, values in store.layers.items():
                 # Padding, and what the engine had no need to compute, hold zeros and do not count.
-                shares = (weights[rows, None] * values.flatten(2).any(-1).cpu()).flatten()
+                shares = (
+                    torch.from_numpy(weights[rows, None]).float() * values.flatten(2).any(-1).cpu()
+                ).flatten()
                 total = self.sums.setdefault(layer, torch.zeros(self.width, *values.shape[2:]))
                 total.index_add_(
                     0, slots, values.flatten(0, 1).float().cpu() * shares[:, None, None]
@@ -185,7 +193,7 @@ class _Mean:
     def _slots(self, prompts: Sequence[list[int]]) -> Int[Tensor, "example pos"]:
         lengths = torch.tensor([len(prompt) for prompt in prompts])[:, None]
         positions = torch.arange(int(lengths.max()))
-        from_right = (positions + self.width - lengths).clamp(max=self.width - 1)
+        from_right = (positions + self.width - lengths).clamp(self.leftmost, self.width - 1)
         return torch.where(positions < max(self.shared, 1), positions, from_right)
 
 

@@ -13,7 +13,7 @@ from noir_lens.core.result import Result
 from noir_lens.core.storage import Saved
 from noir_lens.engine import Trace
 from noir_lens.engine.recording import Recording
-from noir_lens.methods.explorer import Controls, Explorer
+from noir_lens.methods.explorer import Explorer, Sliders
 from noir_lens.steering.base import Steering
 from noir_lens.steering.evaluation import label_caveat
 from noir_lens.tasks.examples import Examples
@@ -132,7 +132,8 @@ class Discovery(Result, tag="discovery"):
         if self.helps:
             said = (
                 f"{self.describe()}; the edit is {self.steering.relative_norm:.2f} of the stream's "
-                f"norm. {said} and {self.train_accuracy:.1%} steered, which flatters the steering."
+                f"norm. {said} and {self.train_accuracy:.1%} in the chosen trial, which is no "
+                "held-out score."
             )
         else:
             more = " With more examples, something may help." if n_train < 50 else ""
@@ -167,13 +168,13 @@ class Discovery(Result, tag="discovery"):
 
         On the train examples, Deep Noir's sliders reach every layer; on others, the searched ones.
         """
-        return Explorer(self.steering, self.controls, model, task)
+        return Explorer(self.steering, self.sliders, model, task)
 
-    def controls(self, recording: Recording, on_train: bool) -> Controls:
+    def sliders(self, recording: Recording, on_train: bool) -> Sliders:
         """The sliders for `explore`. The recording is of the train examples if `on_train`."""
 
         def dialled(magnitude: float) -> tuple[Steering, str]:
             scale = magnitude / self.magnitude if self.helps else 0.0
             return self.steering.scaled(scale), f"At {scale:.2f} times the magnitude that was found"
 
-        return Controls(dialled, self.magnitude, reach=(0.0, _REACH * self.magnitude))
+        return Sliders(dialled, self.magnitude, reach=(0.0, _REACH * self.magnitude))

@@ -27,7 +27,7 @@ Logits = Float[np.ndarray, "example label"]
 
 
 @dataclass(frozen=True)
-class Controls:
+class Sliders:
     """A discovery's sliders. Every one has the magnitude, in tenths of the stream's norm."""
 
     dialled: Callable[..., tuple[Steering, str]]
@@ -47,7 +47,7 @@ class Explorer:
     def __init__(
         self,
         steering: Steering,
-        controls: Callable[[Recording, bool], Controls],
+        plan: Callable[[Recording, bool], Sliders],
         model: Any,
         task: Examples,
     ) -> None:
@@ -63,9 +63,9 @@ class Explorer:
         check_trainable(self._examples)
         self._recording = recording = record_keeping(net, self._examples, keep, origin.seed)
         self._scope = _scope(origin.seen(self._examples, recording.prompts.tokens), len(task))
-        self._controls = controls(recording, set(digests(task.texts)) == set(origin.train_digests))
+        self._plan = plan(recording, set(digests(task.texts)) == set(origin.train_digests))
 
-        self.sliders = _sliders(widgets, self._controls)
+        self.sliders = _sliders(widgets, self._plan)
         labels = [self._examples.classes[target] for target in self._examples.targets]
         self.figure = plots.margins(self._margins(recording.unsteered), labels)
         self.status, self.table = widgets.HTML(), widgets.HTML(layout={"max_height": "20em"})
@@ -95,7 +95,7 @@ class Explorer:
 
     def _redraw(self, _change: Any = None) -> None:
         values = {name: slider.value for name, slider in self.sliders.items()}
-        self.steering, setting = self._controls.dialled(**values)
+        self.steering, setting = self._plan.dialled(**values)
         logits, top_is_label = self._recording.answers(self.steering.edit(self._recording.sample))
         self.logits: Logits = logits
         changes, both = self.changes, np.stack([self._recording.unsteered, self.logits])
@@ -116,14 +116,14 @@ class Explorer:
         return stats.margins(logits, targets, stats.counters(logits, targets))
 
 
-def _sliders(widgets: Any, controls: Controls) -> dict[str, Any]:
+def _sliders(widgets: Any, plan: Sliders) -> dict[str, Any]:
     sliders = {
         name: widgets.SelectionSlider(options=options, value=start, description=name.capitalize())
-        for name, (start, options) in controls.choices.items()
+        for name, (start, options) in plan.choices.items()
     }
-    low, high = controls.reach
+    low, high = plan.reach
     span = {"min": low, "max": high, "step": min(0.05, (high - low) / 200) or 0.05}
-    magnitude = widgets.FloatSlider(controls.magnitude, description="Magnitude", **span)
+    magnitude = widgets.FloatSlider(plan.magnitude, description="Magnitude", **span)
     return sliders | {"magnitude": magnitude}
 
 

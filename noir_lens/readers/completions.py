@@ -1,6 +1,9 @@
 """From a table to `Completions`. Unlike texts and labels, cells keep their spaces and case."""
 
+import ast
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,10 +40,10 @@ def read_completions(
     prompt, corrupted = told["prompt"], told["corrupted"]
     columns = {
         "prompts": prompts(template, prompt) if template else cells(prompt, "prompt"),
-        "answers": cells(told["answer"], "answer"),
+        "answers": list(map(_as_words, cells(told["answer"], "answer"))),
     }
     if told["rival"] is not None:
-        columns["rivals"] = cells(told["rival"], "rival")
+        columns["rivals"] = list(map(_as_words, cells(told["rival"], "rival")))
     if isinstance(corrupted, str) and field_names(corrupted):
         columns["corrupted"] = prompts(corrupted, prompt)
     elif corrupted is not None:
@@ -70,3 +73,11 @@ def _as_typed(cell: Any) -> Any:
     if isinstance(cell, list | tuple | np.ndarray):
         return tuple(map(_as_typed, cell))
     return cell if isinstance(cell, str) and cell.strip() else cell_text(cell)
+
+
+def _as_words(cell: Any) -> Any:
+    """In a CSV file, a list of words stands as JSON or pandas would write it."""
+    if isinstance(cell, str) and re.match(r"\s*[\[(]\s*['\"]", cell):
+        with suppress(SyntaxError, ValueError):
+            return _as_typed(ast.literal_eval(cell.strip()))
+    return cell

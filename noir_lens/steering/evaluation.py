@@ -114,7 +114,7 @@ class Evaluation(Result, tag="evaluation"):
     @property
     def precision(self) -> dict[str, float]:
         """Each class's precision on data with `class_shares`; NaN if it is never the answer."""
-        return dict(zip(self.classes, self.overview()["precision"], strict=True))
+        return dict(zip(self.classes, Evaluation.overview(self)["precision"], strict=True))
 
     def measures(self) -> dict[str, float]:
         """Every measure that is one number."""

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from noir_lens.core.messages import NoirLensError, notify
+from noir_lens.tasks import copies
 from noir_lens.tasks.continuations import Continued, Words, continued
 from noir_lens.tasks.examples import Examples
 from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts, tokenizer_of
@@ -40,7 +41,7 @@ class Completions(Examples):
         self.rivals = None if rivals is None else _checked_words(rivals, "rival")
         self.corrupted = None if corrupted is None else checked_texts(corrupted)
         self.prepend_bos, self.name = prepend_bos, name
-        self.format = PromptFormat((), SLOT, False, prepend_bos, format_1=False)
+        self.format = PromptFormat((), SLOT, False, prepend_bos)
         self.class_shares = np.array([0.0, 1.0])
         for kind, column in self._columns().items():
             if len(column) != len(self.prompts):
@@ -63,6 +64,11 @@ class Completions(Examples):
     def targets(self) -> Int[np.ndarray, " example"]:
         return np.ones(len(self), np.int64)
 
+    @cached_property
+    def cores(self) -> Int[np.ndarray, "example core"]:
+        """Prompts are made to differ by one name or word, so only the very same one is a copy."""
+        return copies.wholes(self.prompts)
+
     def __repr__(self) -> str:
         kinds = {"rivals": self.rivals, "corrupted prompts": self.corrupted}
         has = " and ".join(kind for kind, column in kinds.items() if column is not None)
@@ -80,6 +86,15 @@ class Completions(Examples):
     def tokens(self, model: Any) -> list[list[int]]:
         """One list of token ids per row: exactly the prompt that the model is given."""
         return self.tokenized(model).tokens
+
+    def scored_tokens(self, model: Any) -> pd.DataFrame:
+        """A row per prompt: its text as the model is given it, and the tokens that are scored."""
+        decode, rows = model.tokenizer.decode, self._continued(model)
+        cells = [
+            (decode(x.tokens), *([decode([i]) for i in ids] for ids in (x.answer, x.rival)))
+            for x in rows
+        ]
+        return pd.DataFrame(cells, columns=["prompt", "answer", "rival"])
 
     def tokenized(self, model: Any) -> Prompts:
         from noir_lens.tasks.objectives import AnswerOrRival
@@ -126,6 +141,9 @@ class Completions(Examples):
 
     def _starts_with_bos(self, model: Any) -> bool:
         return bool(model.cfg.default_prepend_bos if self.prepend_bos is None else self.prepend_bos)
+
+    def _conflicting(self) -> Bool[np.ndarray, " example"]:
+        return np.zeros(len(self), bool)  # one prompt may well be asked about several pairs
 
     def _columns(self) -> dict[str, Any]:
         given = {"prompts": self.prompts, "answers": self.answers}

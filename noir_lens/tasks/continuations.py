@@ -45,8 +45,8 @@ def continued(
         answers, rivals = ([_after(prompt, x, ids) for x in _each(w)] for w in (answer, rival))
         every = answers + rivals
         shared = common_start(every)
-        if not rivals:  # only a lone space is passed over, as before the digits of a number
-            blank = [not tokenizer.decode([token]).strip() for token in every[0][:shared]]
+        if not rivals:  # only a space or bracket is passed over, as before a number or in (A)
+            blank = [not tokenizer.decode([token]).strip(" ([{") for token in every[0][:shared]]
             shared = min([*blank, False].index(False), min(map(len, every)) - 1)
         tokens, other = (start(text) + every[0][:shared] for text in (prompt, corrupted or ""))
         own, theirs = (
@@ -84,6 +84,10 @@ def _after(prompt: str, word: str, ids: Callable[[str], list[int]]) -> list[int]
 def _gap(prompt: str, word: str) -> str:
     """The space, if any, that a writer would put before the word."""
     last = prompt[-1:] or " "
-    opens = last in "([{" or prompt.endswith((' "', " '"))
+    opens = (
+        last in "([{$£€"
+        or word[0] in ".,;:!?)]}'\N{RIGHT SINGLE QUOTATION MARK}%"
+        or prompt.endswith((' "', " '"))
+    )
     runs_on = (last.isdigit() and word[0].isdigit()) or unicodedata.east_asian_width(last) in "WF"
     return "" if last.isspace() or word[0].isspace() or opens or runs_on else " "

@@ -2,14 +2,16 @@
 
 A text's *letters* are what is left of it without case, spacing and punctuation. Its *cores* are
 its letters with up to five more taken off either end. Two texts that share a core are copies of
-one another. Only the start of a long core counts, since the model is not shown all of the rest.
+one another. Of a text that is long enough to be cut, the start alone makes a core.
+
+A short text would have too little left, so it has *weak* cores: itself without a short word at
+either end. Those match only another text that is just that core.
 
 Many texts can share a core and differ in the very characters that decide their labels, as in "Is
-this number even? 17". Such a core is a *frame*, and those texts are only ever compared whole.
+this number even? 17". Such a core is *boilerplate*, and those texts are only ever compared whole.
 """
 
 import hashlib
-import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -25,12 +27,12 @@ from xxhash import xxh3_64_intdigest
 Hashes = Int[np.ndarray, " hash"]
 Groups = Int[np.ndarray, " example"]
 
-_TRIMS = np.array(list(product(range(6), repeat=2)))
-_MOST_TRIMMED = 0.25  # as a share of the letters
-_SHORTEST_CORE = 18
-_LETTERS_PER_TOKEN = 2  # about half of a token's: a long text keeps half of its limit at the start
-_SHORTEST_START = 24
-_MOST_COPIES_AT_ODDS = 10  # more texts than this, with one core and several labels, share a frame
+_MOST_TRIMMED = 5
+_TRIMS = np.array(list(product(range(_MOST_TRIMMED + 1), repeat=2)))
+_SHORTEST_CORE, _SHORTEST_WEAK_CORE, _SHORTEST_START = 18, 6, 24
+_LETTERS_PER_TOKEN = 4
+_OTHER_LABELS = 0.25  # the share of them that makes a core boilerplate; fewer may be mislabelled
+_WEAK = 1  # the bit that marks the hash of a weak core
 
 
 def digests(texts: Iterable[str]) -> Int[np.ndarray, " example"]:
@@ -47,20 +49,29 @@ def prompt_digests(prompts: Iterable[Sequence[int]]) -> Int[np.ndarray, " exampl
 
 
 def cores(texts: Sequence[str], text_limit: int) -> Int[np.ndarray, "example core"]:
-    """Hashes of each text's cores, for a model that is shown `text_limit` tokens of it."""
-    start = max(_LETTERS_PER_TOKEN * text_limit, _SHORTEST_START)
-    # Four bytes a letter, so that a core is a slice in any script.
-    letters = [_letters(text[: 8 * start])[: 2 * start].encode("utf-32-le") for text in texts]
-    lengths = np.array([len(row) // 4 for row in letters], np.int64)
-    hashes = np.empty((len(texts), len(_TRIMS)), np.uint64)
-    for column, (front, back) in enumerate(_TRIMS):
-        spare = np.minimum(lengths - _SHORTEST_CORE, _MOST_TRIMMED * lengths)
-        rows = np.flatnonzero((front + back <= spare) | (column == 0))
-        ends = 4 * np.minimum(lengths[rows] - back, front + start)
-        begin, pairs = 4 * int(front), zip(rows.tolist(), ends.tolist(), strict=True)
-        hashes[:, column] = hashes[:, 0]
-        hashes[rows, column] = [xxh3_64_intdigest(letters[row][begin:end]) for row, end in pairs]
-    return hashes.view(np.int64)
+    """Hashes of each text's cores, the whole text first. The model sees `text_limit` tokens."""
+    letters = [_letters(text) for text in texts]
+    lengths = np.array([len(row) for row in letters], np.int64)
+    # A text that is cut keeps half of the limit at its start.
+    start = max(_LETTERS_PER_TOKEN * text_limit // 2, _SHORTEST_START)
+    is_long = lengths > 1.5 * start
+    spare = np.minimum(lengths - _SHORTEST_CORE, lengths // 4)
+
+    hashes = np.tile(_hashes(letters)[:, None], len(_TRIMS) + 4)
+    for column, (front, back) in enumerate(_TRIMS.tolist(), 1):
+        rows = np.flatnonzero((front + back <= spare) & (is_long | (front + back > 0)))
+        ends = np.where(is_long, front + start, lengths - back)[rows]
+        pairs = zip(rows.tolist(), ends.tolist(), strict=True)
+        hashes[rows, column] = _hashes(letters[row][front:end] for row, end in pairs)
+    for row in np.flatnonzero(spare < 2 * _MOST_TRIMMED):
+        weak = _hashes(_without_end_words(texts[row], letters[row])) | _WEAK
+        hashes[row, hashes.shape[1] - len(weak) :] = weak
+    return hashes
+
+
+def wholes(texts: Sequence[str]) -> Int[np.ndarray, "example 1"]:
+    """Cores under which only the very same text is a copy."""
+    return _hashes(texts)[:, None]
 
 
 def groups(
@@ -73,7 +84,7 @@ def groups(
     Texts with different labels are different examples, however alike they are. Join them
     `across_labels` to keep them in one fold all the same.
     """
-    links = _shared(text_cores, targets).query("not framed or core == whole")
+    links = _shared(text_cores, targets).query("not boilerplate or core == whole")
     anchors = links.groupby(["core"] if across_labels else ["core", "target"])["row"].transform(
         "first"
     )
@@ -93,33 +104,54 @@ def telltale(
     text_cores: Int[np.ndarray, "example core"], targets: Int[np.ndarray, " example"]
 ) -> Hashes:
     """The cores by which a copy of one of some train examples is known."""
-    shared = _shared(text_cores, targets, most_copies_at_odds=1)  # a sample shows little of a frame
-    unframed = np.delete(text_cores, shared["row"][shared["framed"]], axis=0)
-    return np.union1d(unframed, text_cores[:, 0])
+    shared = _shared(text_cores, targets)
+    others = np.delete(text_cores, shared["row"][shared["boilerplate"]], axis=0)
+    return np.union1d(others, text_cores[:, 0])
 
 
 def among(
     text_cores: Int[np.ndarray, "example core"], known: Hashes
 ) -> Bool[np.ndarray, " example"]:
     """Which texts have one of the `known` cores."""
-    return pd.Series(text_cores.ravel()).isin(known).to_numpy().reshape(text_cores.shape).any(1)
+    return _is_in(text_cores & ~_WEAK, known).any(1) | _is_in(text_cores[:, 0] | _WEAK, known)
 
 
-def _shared(
-    text_cores: np.ndarray, targets: np.ndarray, most_copies_at_odds: int = _MOST_COPIES_AT_ODDS
-) -> pd.DataFrame:
+def _shared(text_cores: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
     """A row for each text and each core that it shares with another text."""
-    ordered = np.sort(text_cores, axis=1)
-    fresh = np.ones(ordered.shape, bool)
-    fresh[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    ordered, weak = text_cores.copy(), text_cores & _WEAK > 0
+    matched = np.where(_is_in(ordered[weak] ^ _WEAK, text_cores[:, 0]), _WEAK, 0)
+    ordered[weak] ^= matched
+    ordered.sort(axis=1)
+    fresh = ordered & _WEAK == 0
+    fresh[:, 1:] &= ordered[:, 1:] != ordered[:, :-1]
     every = np.sort(ordered[fresh])
-    repeated = pd.Series(ordered.ravel()).isin(every[1:][every[1:] == every[:-1]]).to_numpy()
-    rows, columns = np.nonzero(fresh & repeated.reshape(fresh.shape))
+    rows, columns = np.nonzero(fresh & _is_in(ordered, every[1:][every[1:] == every[:-1]]))
     table = pd.DataFrame({"row": rows, "core": ordered[rows, columns], "target": targets[rows]})
     table["whole"] = text_cores[rows, 0]
-    counts = table.groupby("core")[["target", "whole"]].transform("nunique")
-    is_frame = (counts["target"] > 1) & (counts["whole"] > most_copies_at_odds)
-    return table.assign(framed=table["row"].isin(table["row"][is_frame]))
+
+    distinct = table.drop_duplicates(["core", "whole"])
+    commonest = distinct.groupby(["core", "target"]).size().groupby("core").max()
+    mixed = commonest.index[commonest <= (1 - _OTHER_LABELS) * distinct.groupby("core").size()]
+    return table.assign(boilerplate=table["row"].isin(table["row"][table["core"].isin(mixed)]))
+
+
+def _is_in(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return pd.Series(hashes.ravel()).isin(known).to_numpy().reshape(hashes.shape)
+
+
+def _hashes(texts: Iterable[str]) -> Hashes:
+    hashes = [xxh3_64_intdigest(text.encode()) for text in texts]
+    return np.array(hashes, np.uint64).view(np.int64) & ~_WEAK
+
+
+def _without_end_words(text: str, letters: str) -> list[str]:
+    words = [word for word in _plain(text).split() if word.translate(_unwritten())] or [""]
+    first, last = (len(words[end].translate(_unwritten())) for end in (0, -1))
+    return [
+        letters[front : len(letters) - back]
+        for front, back in ((first, 0), (0, last), (first, last))
+        if max(front, back) <= _MOST_TRIMMED and len(letters) - front - back >= _SHORTEST_WEAK_CORE
+    ]
 
 
 def _connected(count: int, rows: np.ndarray, others: np.ndarray) -> Groups:
@@ -127,13 +159,16 @@ def _connected(count: int, rows: np.ndarray, others: np.ndarray) -> Groups:
     return pd.factorize(connected_components(links, directed=False)[1])[0]
 
 
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def _letters(text: str) -> str:
-    plain = unicodedata.normalize("NFKC", text).casefold()
-    return plain.translate(_unwritten()) or plain.strip()
+    return _plain(text).translate(_unwritten()) or text.strip()
 
 
 @cache
 def _unwritten() -> dict[int, None]:
     """Punctuation, spaces and invisible marks. Symbols, such as + and emoji, carry meaning."""
-    common = range(min(sys.maxunicode, 0xFFFF))
+    common = range(0x10000)
     return {code: None for code in common if unicodedata.category(chr(code))[0] in "PZC"}

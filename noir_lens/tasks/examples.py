@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from noir_lens.core.messages import NoirLensError, check_whole, notify
 from noir_lens.core.sampling import seeded
@@ -63,6 +63,11 @@ class Examples(ABC):
             return copies.merged(copies.groups(self.cores, self._label_numbers, True), same)
         return copies.merged(self.groups, same + self._label_numbers)
 
+    def swap_groups(self, prompts: Prompts) -> copies.Groups:
+        """`groups_given`, divided where copies have other corrupted prompts."""
+        groups = self.groups_given(prompts)
+        return groups + copies.prompt_digests(prompts.corrupted) if prompts.corrupted else groups
+
     def __len__(self) -> int:
         return len(self.texts)
 
@@ -82,6 +87,7 @@ class Examples(ABC):
         self.check_every_class_occurs()
         check_whole("n", n, k := max(len(set(self.targets)), 1))
         task = self.distinct()
+        task.check_every_class_occurs()
         groups = task._shuffled_classes(seed)
         # Where `n` does not divide evenly, the largest classes give the extra examples.
         groups.sort(key=lambda group: -len(group[1]))
@@ -105,6 +111,8 @@ class Examples(ABC):
         alike = copies.among(task.cores, np.concatenate(known))
         if others := alike.sum() - picks.size:
             notify(f"Set aside {others} near-copies of train texts that have other labels.")
+        if alike.all():
+            raise NoirLensError("Every other text is a copy of a train text; add other examples.")
         return [task[np.sort(pick)] for pick in picks], task[~alike]
 
     def balanced(self: Some, at_most: int, seed: int = 0) -> Some:
@@ -117,8 +125,7 @@ class Examples(ABC):
 
     def distinct(self: Some) -> Some:
         """One row for each text and its copies, without the texts that have several labels."""
-        labels = pd.Series(self.labels).groupby(copies.digests(self.texts))
-        conflicting = labels.transform("nunique").to_numpy() > 1
+        conflicting = self._conflicting()
         repeated = pd.Series(self.groups).mask(conflicting).duplicated().to_numpy() & ~conflicting
         if repeated.any():
             notify(f"Set aside {repeated.sum()} repeated text(s), near-copies included.")
@@ -129,6 +136,10 @@ class Examples(ABC):
     def check_every_class_occurs(self) -> None:
         if not len(self):
             raise NoirLensError("There are no examples; give some.")
+
+    def _conflicting(self) -> Bool[np.ndarray, " example"]:
+        labels = pd.Series(self.labels).groupby(copies.digests(self.texts))
+        return labels.transform("nunique").to_numpy() > 1
 
     @cached_property
     def _label_numbers(self) -> Int[np.ndarray, " example"]:

@@ -63,14 +63,10 @@ class PromptFormat(Saved, tag="prompt-format"):
     """The token that `prepend_bos` puts first, or "" if the tokenizer had none."""
     codes: tuple[str, ...] = ()
     """What continues the page for each class, if the labels themselves start too much alike."""
-    format_1: bool | None = None
-    """Whether texts lose their ends and chats stop at the generation prompt, as in format 1."""
-
-    def __post_init__(self) -> None:
-        if self.format_1 is None:  # from such a file, whose templates had no field but {text}
-            object.__setattr__(self, "format_1", True)
-            if isinstance(self.template, str):
-                object.__setattr__(self, "template", escaped(self.template, ["text"]))
+    keeps_end: bool = True
+    """Whether a long text loses its middle. If not, it loses its end."""
+    finds_answer: bool = True
+    """Whether a chat is scored at the final answer. If not, at the generation prompt."""
 
     @property
     def text_limit(self) -> int:
@@ -103,7 +99,7 @@ class PromptFormat(Saved, tag="prompt-format"):
         changes = {name: value for name, value in options.items() if value != getattr(self, name)}
         if changes.keys() <= {"prepend_bos", "max_text_tokens"}:
             return replace(self, **changes)
-        return PromptFormat(**self.options() | changes, format_1=False)
+        return PromptFormat(**self.options() | changes)
 
     def for_model(self, model: Any) -> "PromptFormat":
         """This format with every open choice made as a TransformerLens model would have it."""
@@ -175,7 +171,7 @@ class PromptFormat(Saved, tag="prompt-format"):
         return [
             fields
             if len(" ".join(fields.values()).encode(errors="replace")) < limit
-            else shortened(tokenizer, fields, limit, keep_end=not self.format_1)
+            else shortened(tokenizer, fields, limit, keep_end=self.keeps_end)
             for fields in rows
         ]
 
@@ -227,7 +223,7 @@ class PromptFormat(Saved, tag="prompt-format"):
             first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
             first["content"] = explained(first["content"])
             messages = turns
-        page = page_of(chats.rendered(tokenizer, messages, find_answer=not self.format_1))
+        page = page_of(chats.rendered(tokenizer, messages, find_answer=self.finds_answer))
         if lost := [name for name in self.fields if name not in page[1::2]]:
             raise NoirLensError(
                 f"This model's chat template drops the message with {listing(lost)}; "
@@ -265,7 +261,7 @@ def lone_prompt(model: Any, prompt: str, prepend_bos: bool | None = None) -> Pro
     """One prompt exactly as typed, of which nothing is asked."""
     from noir_lens.tasks.objectives import AmongLabels
 
-    chosen = PromptFormat((), SLOT, False, prepend_bos, format_1=False).for_model(model)
+    chosen = PromptFormat((), SLOT, False, prepend_bos).for_model(model)
     (tokens,) = chosen._with_bos(model.tokenizer, [tokenize(model.tokenizer, prompt)["input_ids"]])
     if not 0 < len(tokens) <= (chosen.context or len(tokens)):
         raise NoirLensError(

@@ -50,9 +50,7 @@ class Task(Examples):
         self.texts, self.labels = checked_texts(texts, names), checked_labels(labels)
         self.name = name
         order = tuple(sorted(set(self.labels)) if classes is None else classes)
-        self.format = PromptFormat(
-            order, template, chat, prepend_bos, max_text_tokens, format_1=False
-        )
+        self.format = PromptFormat(order, template, chat, prepend_bos, max_text_tokens)
         self._check()
         self.class_shares = np.bincount(self.targets, minlength=len(order)) / max(len(self), 1)
 

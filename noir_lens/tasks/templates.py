@@ -5,7 +5,7 @@ are read as the literal `{name}`.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from noir_lens.core.messages import NoirLensError
@@ -56,12 +56,11 @@ def marked(template: str) -> str:
     return _BRACED.sub(read, template)
 
 
-def escaped(text: str, fields: Iterable[str] = ()) -> str:
-    """The template that reads as this very text, apart from any `{name}` of `fields` in it."""
+def escaped(text: str) -> str:
+    """The template that reads as this very text."""
 
     def write(match: re.Match[str]) -> str:
-        opening, name, closing = match.groups()
-        more = min(len(opening), len(closing)) - (name in fields)
+        more = min(len(match[1]), len(match[3]))
         return "{" * more + match[0] + "}" * more
 
     return _BRACED.sub(write, text)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from devices import ForgivingTests
 
-from noir_lens.instruments.heads import _FrozenNorm
+from noir_lens.instruments.direct import _FrozenNorm
 
 
 def test_a_test_may_mix_devices_and_the_package_may_not():

@@ -174,7 +174,7 @@ def test_a_study_in_which_all_failed_still_has_its_tables(folder):
         (STUDY.replace('"compare"', '"contrast"'), "'washout'"),
         (STUDY.replace('["reviews"]', '["spam"]'), "'reviews'"),
         (STUDY.replace("reviews.csv", "other.csv"), "--data"),
-        (STUDY + "options = { rank = 2 }", "'rank' is not known"),
+        (STUDY + "options = { rank = 2 }", "no option 'rank'"),
         (STUDY + STUDY[STUDY.index("[[grid]]") :] + "folds = 2", "two sets of settings"),
     ],
 )

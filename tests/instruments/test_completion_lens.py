@@ -58,6 +58,7 @@ def test_the_answer_rises_at_the_planted_layer_and_never_on_noise(tmp_path):
     np.testing.assert_allclose(
         curve.margins, nl.chronometry(model, tiny.task(30)).margins, atol=1e-4
     )
+    assert replace(curve, margins=0 * curve.margins + 5).crystallization_layer == 0
     walks = np.random.default_rng(0).normal(size=(100, *curve.margins.shape)).cumsum(-1)
     assert sum(replace(curve, margins=x).crystallization_layer is not None for x in walks) <= 3
 

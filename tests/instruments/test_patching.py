@@ -172,7 +172,10 @@ def test_without_corrupted_prompts_a_head_is_ablated_to_its_mean_aligned_on_the_
     prompts = [torch.tensor([tokens], device=DEVICE) for tokens in task.tokens(model)]
     shared = task.tokenized(model).frame[0]
     own = [model.run_with_cache(prompt)[1][name][0, shared:, 2].flip(0) for prompt in prompts]
-    mean = torch.nn.utils.rnn.pad_sequence(own, padding_value=torch.nan).nanmean(1).flip(0)
+    aligned = torch.nn.utils.rnn.pad_sequence(own, padding_value=torch.nan)
+    mean, last = aligned.nanmean(1), sorted(map(len, own))[-2] - 1
+    mean[last:] = aligned[last:].nanmean((0, 1))  # what only the longest has is not its own mean
+    mean = mean.flip(0)
 
     def ablate(activation, hook):
         activation = activation.clone()
@@ -194,6 +197,13 @@ def test_the_planted_head_is_found_and_is_drawn_as_helping():
     assert (top["layer"], top["head"]) == (planted.LAYER, planted.HEAD) and top["effect"] < 0
     assert result.correlation > 0.99
     assert np.nanmax(drawn := result.plot().data[0].z) == drawn[planted.LAYER, planted.HEAD]
+
+
+def test_repeated_prompts_move_no_mean_and_shrink_no_error():
+    model, task = tiny.model(), tiny.completions(3, corrupted=False)
+    for read in (nl.patch, nl.head_scores):
+        once, often = (read(model, x).to_frame() for x in (task, task[[0, 1, 2, 0, 0, 0]]))
+        np.testing.assert_allclose(often, once, atol=1e-5)
 
 
 def test_prompts_that_do_not_differ_have_no_effect_anywhere():

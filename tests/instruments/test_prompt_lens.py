@@ -89,14 +89,13 @@ def test_the_figure_shows_the_positions_asked_for(model):
 @pytest.mark.parametrize(
     ("prompt", "labels", "complaint"),
     [
-        (PROMPT, None, "two or more words"),
         (PROMPT, "good", "two or more words"),
         (PROMPT, ["good", "good"], "repeated"),
         (" ", LABELS, "empty"),
         ("film " * 700, LABELS, "shorten it"),
-        (as_task(), LABELS, "either a Task"),
+        (as_task(), LABELS, "either a task"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_bad_input_is_refused(model, prompt, labels, complaint):
     with pytest.raises(nl.NoirLensError, match=complaint):

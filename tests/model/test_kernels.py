@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import linear
 
 import noir_lens as nl
+from noir_lens.model import kernels
 from noir_lens.model.kernels import fast_kernels, widened_products
 
 CPU = torch.device("cpu")

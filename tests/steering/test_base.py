@@ -16,7 +16,7 @@ class Echo(Steering):
 
     gain: float
 
-    layers = (1,)
+    entry_layers = (1,)
     reads = Reads(layers=(0,), frame=(0, 0))
     summary = to_frame = plot = NotImplemented
 

@@ -28,6 +28,8 @@ def model(request):
         ("Answer: (", "A", "B", ("Answer: (A", "Answer: (B")),
         ("Answer:", "(A)", "(B)", ("Answer: (A", "Answer: (B")),
         ("It is", "not good", "not bad", ("It is not good", "It is not bad")),
+        ("I really don", "'t", ".", ("I really don't", "I really don.")),
+        ("It costs $", "5", "7", ("It costs $5", "It costs $7")),
         ("in the year 19", "4", "7", ("in the year 194", "in the year 197")),
     ],
 )
@@ -42,9 +44,10 @@ def test_a_word_is_scored_by_the_token_with_which_it_continues_the_prompt(
     assert prompts.corrupted == prompts.tokens
 
 
-def test_a_lone_space_before_a_number_is_not_taken_for_the_answer(model):
-    ((token,),) = nl.Completions(["Two and two is"], ["4"]).tokenized(model).objective.answer_ids
-    assert model.tokenizer.decode([token]).strip() == "4"
+@pytest.mark.parametrize(("answer", "scored"), [("4", "4"), ("(B)", "B")])
+def test_a_lone_space_or_bracket_is_not_taken_for_the_answer(model, answer, scored):
+    (token,) = nl.Completions(["The result is"], [answer]).scored_tokens(model)["answer"][0]
+    assert token.strip() == scored
 
 
 def test_the_bos_is_never_doubled(model):
@@ -117,6 +120,8 @@ def test_files_give_prompts_by_column_or_by_template(tmp_path):
         assert task.to_frame().to_numpy().tolist() == [
             ["In Peru is", ("Lima", "Cusco"), " Santiago", "In Chile is"]
         ]
+    task.to_frame().to_csv(path := tmp_path / "again.csv", index=False)
+    assert nl.load_task(path, answer="answer").answers == task.answers
     (path := tmp_path / "sums.csv").write_text("My sums\nClean;Result\n2 + 2 =;4\n3 + 4 =;07\n")
     task = nl.load_task(path, prompt="clean", answer="result")
     assert (task.name, task.prompts, task.answers) == ("sums", ("2 + 2 =", "3 + 4 ="), ("4", "07"))

@@ -173,7 +173,7 @@ def plan(
     tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
         raise NoirLensError(
-            "Expected one or more labelled tasks; make each with noir_lens.load_task."
+            "Expected one or more tasks, with labels; make each with noir_lens.load_task."
         )
     names = [task.name for task in tasks]
     if len(set(names)) < len(names):

@@ -14,7 +14,7 @@ from noir_lens.methods.deep_noir.directions import Direction, masked_directions
 from noir_lens.methods.deep_noir.magnitudes import HIGHEST
 from noir_lens.methods.deep_noir.ranking import LayerRanking
 from noir_lens.methods.discoveries import UNIT, Discovery
-from noir_lens.methods.explorer import Controls
+from noir_lens.methods.explorer import Sliders
 from noir_lens.steering.base import Steering
 from noir_lens.steering.constant import ConstantSteering
 
@@ -65,7 +65,7 @@ class DeepNoirDiscovery(VectorSearch, tag="deep-noir-discovery"):
         heads = [(row.layer, head) for row in self.chosen.itertuples() for head in row.heads]
         return [self.ranking.plot(), self.head_scores.plot(heads), self.plot()]
 
-    def controls(self, recording: Recording, on_train: bool) -> Controls:
+    def sliders(self, recording: Recording, on_train: bool) -> Sliders:
         """Sliders for the first round's vector. Those of later rounds stay as they were found."""
         directions = self._explorable(recording, on_train)
         if not directions:
@@ -96,7 +96,7 @@ class DeepNoirDiscovery(VectorSearch, tag="deep-noir-discovery"):
         layers, counts = (sorted(set(axis)) for axis in zip(*directions, strict=True))
         reach = max(HIGHEST, abs(magnitude))
         choices = {"layer": (layer, layers), "heads": (count, counts)}
-        return Controls(dialled, magnitude, (-reach, reach), choices)
+        return Sliders(dialled, magnitude, (-reach, reach), choices)
 
     def _explorable(self, recording: Recording, on_train: bool) -> dict[tuple[int, int], Direction]:
         """By layer and number of heads. None is ever fitted on other than the train examples."""
