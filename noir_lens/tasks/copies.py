@@ -130,9 +130,12 @@ def _shared(text_cores: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
     table["whole"] = text_cores[rows, 0]
 
     distinct = table.drop_duplicates(["core", "whole"])
-    commonest = distinct.groupby(["core", "target"]).size().groupby("core").max()
-    mixed = commonest.index[commonest <= (1 - _OTHER_LABELS) * distinct.groupby("core").size()]
-    return table.assign(boilerplate=table["row"].isin(table["row"][table["core"].isin(mixed)]))
+    counts = distinct.groupby(["core", "target"]).size().groupby("core").agg(["sum", "max"])
+    sizes, commonest = (table["core"].map(counts[column]) for column in counts)
+    # A text goes by the core that it shares most widely, where one wrong label weighs least.
+    widest = sizes == sizes.groupby(table["row"]).transform("max")
+    mixed = widest & (commonest <= (1 - _OTHER_LABELS) * sizes)
+    return table.assign(boilerplate=table["row"].isin(table["row"][mixed]))
 
 
 def _is_in(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:

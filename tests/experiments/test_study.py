@@ -131,7 +131,7 @@ def test_a_rerun_does_only_the_damaged_cell(original, folder):
         lambda folder, _: write(folder, STUDY + "dtype = 'bfloat16'"),
         lambda folder, _: save_data(folder, seed=1),
         lambda folder, _: save_model(folder / "gpt2-tiny", seed=1),
-        lambda _, monkeypatch: monkeypatch.setattr(nl, "__version__", "99"),
+        lambda _, monkeypatch: monkeypatch.setattr(cells.metadata, "version", lambda _: "99"),
     ],
     ids=["template", "size", "option", "dtype", "data", "weights", "version"],
 )

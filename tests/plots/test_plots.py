@@ -15,7 +15,8 @@ from sklearn.metrics import roc_auc_score
 import noir_lens as nl
 from noir_lens import plots
 from noir_lens.cli.figures import plot
-from noir_lens.instruments.label_lens import Chronometry, _probe_scores
+from noir_lens.instruments.label_lens import Chronometry
+from noir_lens.instruments.lens import _probe_scores
 from noir_lens.plots import theme
 from noir_lens.steering.evaluation import Evaluation
 

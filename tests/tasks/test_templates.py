@@ -46,8 +46,8 @@ def test_a_templates_fields_are_the_names_in_single_braces(template, names):
 
 @given(st.lists(st.sampled_from(["{", "}", "text", "x", " ", '"'])).map("".join))
 def test_an_escaped_text_reads_as_itself(text):
-    page = page_of(marked(escaped(text, ["text"])))
-    assert filled(page, {"text": "?"}) == text.replace("{text}", "?")
+    page = page_of(marked(escaped(text)))
+    assert filled(page, {"text": "?"}) == text
 
 
 def test_json_stays_as_typed_and_doubled_braces_are_literal(model):
