@@ -37,7 +37,7 @@ class CompletionChronometry(Result, tag="completion-chronometry"):
 
     @property
     def crystallization_layer(self) -> int | None:
-        """The first layer at which the mean margin has gone half of the way to its final value.
+        """The first layer at which the mean margin has gone half of the way to its late level.
 
         0 if the margin is there from the start, and `None` if it never rises above its noise.
         """
@@ -96,7 +96,9 @@ def _half_way(margins: Float[np.ndarray, "example layer"]) -> int | None:
     if _is_noise(moves):
         return None if _is_noise(margins[:, -1]) else 0
     progress = (margins.mean(0) - margins[:, 0].mean()) / moves.mean()
-    return int(np.argmax(isotonic_regression(progress).x >= 0.5))
+    # The last layers often take some of the margin back, so the end of a rising fit is the level.
+    rising = isotonic_regression(progress).x
+    return int(np.argmax(rising >= rising[-1] / 2))
 
 
 def _is_noise(values: Float[np.ndarray, " example"]) -> bool:

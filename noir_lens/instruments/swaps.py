@@ -6,7 +6,7 @@ another prompt of the same length, or the mean over the task.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,12 +18,14 @@ from noir_lens.core.messages import NoirLensError
 from noir_lens.engine.packed import record_packed
 from noir_lens.engine.packing import token_budget
 from noir_lens.engine.passes import check_finite, choose_engine
-from noir_lens.engine.reruns import Jobs, PackedReruns, Places, PlainReruns, Reruns
+from noir_lens.engine.reruns import Jobs, PackedReruns, Places, PlainReruns, Reruns, SiteHook
 from noir_lens.model import Network
 from noir_lens.tasks.objectives import Objective
 from noir_lens.tasks.prompts import Prompts, common_start
 
 Activations = Float[Tensor, "example pos unit width"]
+Donation = tuple[dict[int, Activations], Tensor | None]
+"""The donors' activations by layer, and their final streams if they are runs."""
 
 
 @dataclass
@@ -32,6 +34,10 @@ class _Store:
 
     shape: tuple[int, int]
     layers: dict[int, Activations] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, reruns: Reruns) -> "_Store":
+        return cls((len(reruns.lengths), int(reruns.lengths.max())))
 
     def __call__(self, layer: int, activation: Tensor, places: Places) -> None:
         if layer not in self.layers:
@@ -56,7 +62,7 @@ class Batch:
     """The first-order effect of each swap."""
 
     def __post_init__(self) -> None:
-        own = _Store((len(self.rows), int(self.reruns.lengths.max())))
+        own = _Store.of(self.reruns)
         nudges: dict[int, Tensor] = {}
 
         def nudge(layer: int, activation: Tensor, places: Places) -> Tensor:
@@ -106,7 +112,7 @@ class Batch:
 
     def _swap(
         self, units: Bool[Tensor, "job layer unit"], positions: Bool[Tensor, "job pos"]
-    ) -> Any:
+    ) -> SiteHook:
         def swap(layer: int, activation: Tensor, places: Places) -> Tensor | None:
             if not units[:, layer].any():
                 return None
@@ -127,23 +133,31 @@ def swap_batches(
     recipients, others = prompts.tokens, prompts.corrupted
     if others and denoise:
         recipients, others = others, recipients
-    mean = None if others else _Mean(net, prompts, weights, site, kind)
+    donors = _Prompted(others) if others else _Mean(net, prompts, weights, site, kind)
     for rows in _batches(recipients, net.device):
         own, objective = [recipients[row] for row in rows], prompts.objective.take(rows)
-        if mean:
-            reruns = kind(net, own, [min(mean.shared, len(prompt) - 1) for prompt in own])
-            yield Batch(
-                rows, site, reruns, objective, mean.donors(own), torch.full((len(rows),), torch.nan)
-            )
-        elif others:
-            theirs, store = [others[row] for row in rows], _Store((len(rows), max(map(len, own))))
-            starts = [
-                min(common_start(pair), len(pair[0]) - 1) for pair in zip(own, theirs, strict=True)
-            ]
-            reruns = kind(net, own, starts)
-            final = reruns.run(reruns.whole, {site: store}, theirs)
+        reruns = kind(net, own, donors.starts(own, rows))
+        activations, final = donors.given_to(reruns, site, rows)
+        margins = torch.full((len(rows),), torch.nan)
+        if final is not None:
             margins = objective.margins(objective.read(net.logits, final))
-            yield Batch(rows, site, reruns, objective, store.layers, margins)
+        yield Batch(rows, site, reruns, objective, activations, margins)
+
+
+@dataclass(frozen=True)
+class _Prompted:
+    """Donors that are other prompts. Nothing differs before the first token that does."""
+
+    prompts: Sequence[list[int]]
+
+    def starts(self, own: Sequence[list[int]], rows: list[int]) -> list[int]:
+        pairs = zip(own, (self.prompts[row] for row in rows), strict=True)
+        return [min(common_start(pair), len(pair[0]) - 1) for pair in pairs]
+
+    def given_to(self, reruns: Reruns, site: str, rows: list[int]) -> Donation:
+        store = _Store.of(reruns)
+        final = reruns.run(reruns.whole, {site: store}, [self.prompts[row] for row in rows])
+        return store.layers, final
 
 
 class _Mean:
@@ -161,34 +175,33 @@ class _Mean:
             raise NoirLensError(
                 "The mean of one prompt is that prompt; give more, or give corrupted prompts."
             )
+        lengths = np.sort(np.array(list(map(len, prompts.tokens)))[weights > 0])
         self.shared, self.width = common_start(prompts.tokens), max(map(len, prompts.tokens))
+        self.leftmost = max(self.shared, 1) + self.width - int(lengths[-2])
         self.sums: dict[int, Tensor] = {}
         self.counts = torch.zeros(net.n_layers, self.width)
-        lengths = sorted(
-            len(x) for x, weight in zip(prompts.tokens, weights, strict=True) if weight
-        )
-        self.leftmost = max(self.shared, 1) + self.width - lengths[-2]
+        self.like: dict[int, Tensor] = {}
         for rows in _batches(prompts.tokens, net.device):
             own = [prompts.tokens[row] for row in rows]
-            reruns = kind(net, own, [min(self.shared, len(prompt) - 1) for prompt in own])
-            store = _Store((len(rows), max(map(len, own))))
-            reruns.run(reruns.whole, {site: store})
-            slots = self._slots(own).flatten()
-            for layer, values in store.layers.items():
-                # Padding, and what the engine had no need to compute, hold zeros and do not count.
-                shares = (
-                    torch.from_numpy(weights[rows, None]).float() * values.flatten(2).any(-1).cpu()
-                ).flatten()
-                total = self.sums.setdefault(layer, torch.zeros(self.width, *values.shape[2:]))
-                total.index_add_(
-                    0, slots, values.flatten(0, 1).float().cpu() * shares[:, None, None]
-                )
-                self.counts[layer].index_add_(0, slots, shares)
-            self.like = {layer: values.new_empty(0) for layer, values in store.layers.items()}
+            reruns = kind(net, own, self.starts(own, rows))
+            reruns.run(reruns.whole, {site: partial(self._add, self._slots(own), weights[rows])})
 
-    def donors(self, prompts: Sequence[list[int]]) -> dict[int, Activations]:
-        slots, counts = self._slots(prompts), self.counts.clamp(min=1e-30)[..., None, None]
-        return {n: (total / counts[n]).to(self.like[n])[slots] for n, total in self.sums.items()}
+    def starts(self, own: Sequence[list[int]], rows: list[int]) -> list[int]:
+        return [min(self.shared, len(prompt) - 1) for prompt in own]
+
+    def given_to(self, reruns: Reruns, site: str, rows: list[int]) -> Donation:
+        slots, counts = self._slots(reruns.prompts), self.counts.clamp(min=1e-30)[..., None, None]
+        return {n: (x / counts[n]).to(self.like[n])[slots] for n, x in self.sums.items()}, None
+
+    def _add(
+        self, slots: Tensor, weights: np.ndarray, layer: int, activation: Tensor, places: Places
+    ) -> None:
+        where = slots[places.example, places.position]
+        shares = torch.from_numpy(weights).float()[places.example]
+        total = self.sums.setdefault(layer, torch.zeros(self.width, *activation.shape[1:]))
+        total.index_add_(0, where, activation.float().cpu() * shares[:, None, None])
+        self.counts[layer].index_add_(0, where, shares)
+        self.like[layer] = activation.new_empty(0)
 
     def _slots(self, prompts: Sequence[list[int]]) -> Int[Tensor, "example pos"]:
         lengths = torch.tensor([len(prompt) for prompt in prompts])[:, None]

@@ -17,7 +17,6 @@ _HELPS = "Helps the answer (logits)"
 _MEASURES = {"effect": "Real patching", "attribution": "Attribution"}
 _MOST_ROWS = 16
 _MOST_TOKENS = 48
-_NAMED_POINTS = 5
 
 
 def patching(
@@ -97,7 +96,7 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
 
     line = {"mode": "lines", "line": {"color": theme.GRID}, "hoverinfo": "skip"}
     drawn.add_scatter(x=[-reach, reach], y=[-reach, reach], **line, row=1, col=3)
-    named = table["effect"].abs().rank(ascending=False, method="first") <= _NAMED_POINTS
+    named = table.index.isin([table["effect"].idxmin(), table["effect"].idxmax()])
     drawn.add_scatter(
         x=table["effect"],
         y=table["attribution"],
