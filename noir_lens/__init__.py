@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from noir_lens.experiments.fingerprints import fingerprint as fingerprint
     from noir_lens.experiments.paper import audit as audit
     from noir_lens.experiments.study import run_study as run_study
+    from noir_lens.instruments.differences import diff as diff
     from noir_lens.instruments.heads import head_scores as head_scores
     from noir_lens.instruments.lens import chronometry as chronometry
     from noir_lens.instruments.patching import patch as patch
     from noir_lens.instruments.patterns import attention as attention
+    from noir_lens.instruments.tuned import fit_lens as fit_lens
     from noir_lens.methods.fitting import discover as discover
     from noir_lens.model.loading import load_model as load_model
     from noir_lens.readers import load_task as load_task
@@ -39,10 +41,12 @@ _HOMES = {
     "compare": "experiments.comparison",
     "compare_fingerprints": "experiments.fingerprints",
     "cross_validate": "experiments.comparison",
+    "diff": "instruments.differences",
     "discover": "methods.fitting",
     "evaluate": "steering.evaluation",
     "export_gguf": "steering.export",
     "fingerprint": "experiments.fingerprints",
+    "fit_lens": "instruments.tuned",
     "head_scores": "instruments.heads",
     "load": "core.storage",
     "load_model": "model.loading",

@@ -14,8 +14,8 @@ N_LAYERS, D_HEAD = 5, 8
 SENTIMENT, ANSWER, BALLAST = 0, 2, slice(16, 32)
 
 
-def model(fault=1.0):
-    gpt2 = tiny.huggingface("gpt2", n_layer=N_LAYERS, tie_word_embeddings=False)
+def model(fault=1.0, layer=LAYER, n_layers=N_LAYERS):
+    gpt2 = tiny.huggingface("gpt2", n_layer=n_layers, tie_word_embeddings=False)
     tokenizer, body = tiny.tokenizer(), gpt2.transformer
     width, value = gpt2.config.n_embd, HEAD * D_HEAD
 
@@ -32,7 +32,7 @@ def model(fault=1.0):
         for label, sign in (("good", 1), ("bad", -1)):
             body.wte.weight[[token(word) for word in tiny.WORDS[label]], SENTIMENT] = sign
             gpt2.lm_head.weight[token(label), ANSWER] = 2.0 * sign
-        attention = body.h[LAYER].attn
+        attention = body.h[layer].attn
         attention.c_attn.weight[SENTIMENT, 2 * width + value] = 2.0
         attention.c_attn.bias[2 * width + value] = fault
         attention.c_proj.weight[value, ANSWER] = 1.0

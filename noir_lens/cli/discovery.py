@@ -1,6 +1,6 @@
 """The main command: find steerings, score them beside their controls, and report."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -57,6 +57,7 @@ def discover(
 
     from noir_lens.experiments.comparison import compare_split
     from noir_lens.experiments.protocol import Split
+    from noir_lens.instruments.task_reading import TaskReading
     from noir_lens.methods import choose_methods
     from noir_lens.methods.fitting import record_for
     from noir_lens.plots import save_figure
@@ -72,9 +73,11 @@ def discover(
 
     loaded = model.load()
     recording = None if harden else record_for(loaded, train, methods.values(), seed)
-    curve = nl.chronometry(loaded, train, recording=recording)
+    reading = TaskReading(loaded, _joined(train, split.held_out) if split else train)
+    if recording:
+        reading.add_recording(recording)
     if split:
-        result = compare_split(loaded, split, methods, harden, recording)
+        result = compare_split(loaded, split, methods, harden, recording, reading.add_texts)
     else:
         result = nl.cross_validate(
             loaded,
@@ -86,6 +89,7 @@ def discover(
             recording=recording,
         )
 
+    curve = reading.finish()
     found = {method: discoveries[0] for method, discoveries in result.discoveries.items()}
     results = {**found, "chronometry": curve, "comparison": result}
     files = folder.write(
@@ -113,8 +117,13 @@ def discover(
         n_train=len(train),
         n_held_out=len(result.targets),
         crystallization_layer=curve.crystallization_layer,
+        crystallization_depth=curve.crystallization_depth,
         verdict=result.verdict,
         recommended=result.recommended,
         recommendation=result.recommendation,
         chosen={method: one.chosen.to_dict("records") for method, one in found.items()},
     )
+
+
+def _joined(first: Any, second: Any) -> Any:
+    return first.replace(texts=first.texts + second.texts, labels=first.labels + second.labels)

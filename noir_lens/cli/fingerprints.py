@@ -1,5 +1,6 @@
 """Commands for architecture fingerprints."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +17,19 @@ from noir_lens.cli.options import (
     parse_template,
 )
 from noir_lens.cli.output import show
+from noir_lens.core.messages import NoirLensError
+
+
+@dataclass(frozen=True)
+class BatteryOptions(DataOptions):
+    data: Annotated[
+        str, Argument(help="A file or folder, hf:NAME, or a built-in task.  [default: all those]")
+    ] = ""
 
 
 @command
 def fingerprint(
-    data: DataOptions,
+    data: BatteryOptions,
     model: ModelOptions,
     output: OutputOptions,
     other_template: Annotated[
@@ -29,6 +38,9 @@ def fingerprint(
     ] = None,
     seeds: Annotated[int, Option(help="Repeat on this many disjoint train sets.")] = 3,
     train_size: TrainSize = 50,
+    corrections: Annotated[
+        bool, Option(help="Also run both methods and steer along each head, which is slow.")
+    ] = True,
     magnitude: Annotated[
         float, Option(help="Steer along each head by this many tenths of the stream's norm.")
     ] = 5.0,
@@ -38,20 +50,23 @@ def fingerprint(
     from noir_lens.experiments.fingerprints.one_model import plan
     from noir_lens.plots import save_figure
 
-    task = data.load().distinct()
+    task = data.load().distinct() if data.data else None
+    if task is None and data != BatteryOptions():
+        raise NoirLensError("The options that describe data need some; name a file or a task.")
     folder = output.folder(
-        task.name, {"fingerprint": "fingerprint.safetensors", "figure": "fingerprint.html"}
+        task.name if task else "built-in",
+        {"fingerprint": "fingerprint.safetensors", "figure": "fingerprint.html"},
     )
     templates = other_template and list(map(parse_template, other_template))
     options: dict[str, Any] = {"templates": templates, "seeds": seeds, "train_size": train_size}
     options |= {"magnitude": magnitude, "seed": seed}
     plan(task, **options)  # a mistake in these should not wait for the model
-    found = nl.fingerprint(model.load(), task, **options)
+    found = nl.fingerprint(model.load(), task, corrections=corrections, **options)
     files = folder.write(
         {"fingerprint": found.save, "figure": lambda path: save_figure(found.plot(), path)}
     )
     agreement = found.agreement()
-    alike = agreement.iloc[:, 1:].to_string(index=False, float_format="{:.2f}".format, na_rep="-")
+    alike = agreement.to_string(index=False, float_format="{:.2f}".format, na_rep="-")
     show(
         output.as_json,
         found.summary()
@@ -60,7 +75,7 @@ def fingerprint(
         found.to_frame(),
         files,
         model=found.model,
-        task=task.name,
+        task=found.tasks[0],
         crystallization_depth=found.crystallization_depth(),
         agreement=agreement.to_dict("records"),
     )
@@ -78,7 +93,8 @@ def compare_fingerprints(
     folder = output.folder("fingerprints", names, *files)
     result = nl.compare_fingerprints(files)
     views = (result.plot, result.plot_profiles, result.plot_correlations)
-    figures = [view(task) for task in result.tasks for view in views]
+    figures = [result.plot_tree()] if result.has_distances else []
+    figures += [view(task) for task in result.tasks for view in views]
     written = folder.write(
         {
             "comparison": result.save,
@@ -86,4 +102,7 @@ def compare_fingerprints(
         }
     )
     table = result.to_frame() if output.as_json else result.overview()
-    show(output.as_json, result.summary(), table, written, mismatches=result.mismatches)
+    pairs = result.pairs().to_dict("records") if result.has_distances else []
+    show(
+        output.as_json, result.summary(), table, written, mismatches=result.mismatches, pairs=pairs
+    )

@@ -14,7 +14,7 @@ from noir_lens.core.sampling import fold_numbers, seeded
 from noir_lens.engine import Trace
 from noir_lens.engine.recording import Recording
 from noir_lens.experiments import controls
-from noir_lens.experiments.protocol import Readout, Rows, Split, by_name, score, unseen
+from noir_lens.experiments.protocol import Readout, Rows, Split, Watcher, by_name, score, unseen
 from noir_lens.experiments.verdicts import Comparison
 from noir_lens.methods import Discovery, Method, MethodChoice, choose_methods
 from noir_lens.methods.discoveries import OutOfFold
@@ -60,6 +60,7 @@ def compare_split(
     methods: Mapping[str, Method],
     harden: bool = False,
     recording: Recording | None = None,
+    watcher: Watcher | None = None,
 ) -> Comparison:
     """`compare`, on data that is already divided. A `recording` is of the first train set."""
     fits: list[dict[str, Discovery]] = []
@@ -73,7 +74,7 @@ def compare_split(
     log.info(f"Scoring {len(held_out)} held-out examples.")
     rows = {name: [entry for own in row for entry in own] for name, row in by_name(entries).items()}
     return Comparison(
-        evaluations=score(model, held_out, rows, briefly=["random"]),
+        evaluations=score(model, held_out, rows, ["random"], watcher),
         discoveries=by_name(fits),
         recommended=_recommended(fits[0].values()),
     )

@@ -23,6 +23,8 @@ from noir_lens.tasks.task import Task, check_task
 
 Readout = Callable[[Sequence[str], Trace], Float[np.ndarray, "example label"]]
 """Label scores for some texts from outside the model, which may look at their unsteered trace."""
+Watcher = Callable[[Sequence[str], Trace], None]
+"""Is shown the held-out texts and their unsteered trace, batch by batch."""
 Rows = Mapping[str, Sequence[Steering | Readout]]
 """By the name of a table's row, what to score for it: as a rule, one thing for each train set."""
 Scores = dict[str, tuple[Evaluation, ...]]
@@ -93,7 +95,13 @@ def by_name(fits: Sequence[Mapping[str, _Entry]]) -> dict[str, tuple[_Entry, ...
     return {name: tuple(fit[name] for fit in fits) for name in fits[0]}
 
 
-def score(model: Any, task: Task, rows: Rows, briefly: Collection[str] = ()) -> Scores:
+def score(
+    model: Any,
+    task: Task,
+    rows: Rows,
+    briefly: Collection[str] = (),
+    watcher: Watcher | None = None,
+) -> Scores:
     """An evaluation of each entry, and first one of the "unsteered" model, all from one pass.
 
     In the rows named in `briefly`, only the first entry gets the measures over the vocabulary.
@@ -107,6 +115,8 @@ def score(model: Any, task: Task, rows: Rows, briefly: Collection[str] = ()) -> 
         texts = [task.texts[number] for number in numbers]
         for key, readout in readouts.items():
             outside[key][numbers] = readout(texts, trace)
+        if watcher:
+            watcher(texts, trace)
 
     brief = [(name, i) for name, i in steerings if name in briefly and i]
     order = [*(key for key in steerings if key not in brief), *brief]

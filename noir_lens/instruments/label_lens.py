@@ -1,5 +1,6 @@
 """Chronometry on a labelled task: the labels under the lens, and where the decision forms."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,29 +10,18 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy.special import softmax
 
-from noir_lens import plots
 from noir_lens.core import stats
-from noir_lens.core.messages import NoirLensError
-from noir_lens.core.result import Result
 from noir_lens.core.sampling import bootstrap
-from noir_lens.instruments.curves import layer_interval, line_table, named_curves
-from noir_lens.instruments.prompt_lens import (
-    first_of_last_run,
-)
-from noir_lens.plots.curves import when
-
-_SHARE_OF_RISE = 0.9
-_Z_ABOVE_CHANCE = 1.645  # one-sided, 5%
+from noir_lens.instruments.crystallization import Draws, Progress, among_labels
+from noir_lens.instruments.curves import Line, TaskCurves
 
 PerLayer = Float[np.ndarray, " layer"]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Chronometry(Result, tag="chronometry"):
+class Chronometry(TaskCurves, tag="chronometry"):
     """What the model would answer after each block, and what a linear probe can decode there."""
 
-    model: str
-    task: str
     classes: tuple[str, ...]
     targets: Int[np.ndarray, " example"]
     logits: Float[np.ndarray, "example layer label"]
@@ -41,11 +31,12 @@ class Chronometry(Result, tag="chronometry"):
     probe_scores: Float[np.ndarray, "probed layer label"]
     """Leave-one-out scores of a linear probe on the stream, for up to 500 of the examples."""
     probe_targets: Int[np.ndarray, " probed"]
-    steered: bool = False
     groups: Int[np.ndarray, " example"] | None = None
     """Rows with the same number are copies, which statistics count once."""
     ranks: Int[np.ndarray, "example layer"] | None = None
     """The right label's rank in the whole vocabulary, from 1. Files of format 1 have none."""
+
+    PANELS = ("decision", "probability", "centred", "accuracy", "auroc")
 
     @property
     def margins(self) -> Float[np.ndarray, "example layer"]:
@@ -77,46 +68,29 @@ class Chronometry(Result, tag="chronometry"):
             return np.full(self.logits.shape[1], np.nan)
         return np.asarray(stats.auroc(self.probe_scores.swapaxes(0, 1), self.probe_targets))
 
-    @property
-    def crystallization_layer(self) -> int | None:
-        """The first layer from which the lens's AUROC stays above chance and within 90% of its
-        best rise. `None` means never. With one class, from which the final answer stays ahead."""
-        return self._crystallization(self._counted)
-
-    @cached_property
-    def crystallization_interval(self) -> tuple[int | None, int | None]:
-        """The 95% bootstrap interval of that layer, over examples. `None` means never.
-
-        With under five examples of a class it is (0, `None`): any layer, or none.
-        """
-        draws = self._counted[bootstrap(self.targets[self._counted])]
-        return layer_interval([self._crystallization(rows) for rows in draws], self.logits.shape[1])
-
-    def summary(self) -> str:
-        layer, auroc, probe = self.crystallization_layer, self.auroc, self.probe_auroc
-        low, high = ("never" if end is None else end for end in self.crystallization_interval)
-        said = f"on {self.model}, the decision {when(layer)} (95% interval: {low} to {high})."
-        if np.isnan(auroc).all():
-            return said
-        said += f" The lens's AUROC is {auroc[-1]:.2f} at the last layer"
-        if np.isnan(probe).all():
-            return f"{said}."
-        return f"{said}; a linear probe's peaks at {probe.max():.2f}, at layer {probe.argmax()}."
-
     def to_frame(self) -> pd.DataFrame:
         """A row per layer. Probabilities are of the right label; classes count equally."""
         weights = stats.counted_weights(self.targets, self.groups)
         columns: dict[str, Any] = {"layer": np.arange(self.logits.shape[1])}
+        columns |= self._decision_columns()
         columns |= {measure: weights @ values for measure, values in self._per_example().items()}
         columns |= {"auroc": self.auroc, "probe_auroc": self.probe_auroc}
         return pd.DataFrame(columns | {"answer_mass": weights @ self.answer_mass})
 
-    def curves(self) -> pd.DataFrame:
-        """What `plot` draws: a row per measure, label and layer, with a 95% bootstrap interval.
+    def overview(self) -> pd.DataFrame:
+        return self.to_frame()[["layer", "progress", "commitment", "auroc", "probe_auroc"]]
 
-        The label "" stands for all classes together.
-        """
-        lines: dict[tuple[str, str], np.ndarray] = {}
+    def _progress(self, draws: Draws) -> Progress:
+        return among_labels(self.logits, self.answer_mass, draws)
+
+    def _rightness(self) -> str:
+        rows = self._counted
+        accuracy = stats.balanced_accuracy(self.logits[rows, -1], self.targets[rows])
+        said = f"The model's answers have a balanced accuracy of {accuracy:.0%}"
+        auroc = stats.auroc(self.logits[rows, -1], self.targets[rows])
+        return f"{said}." if np.isnan(auroc) else f"{said}, and an AUROC of {auroc:.2f}."
+
+    def _lines(self) -> Iterator[Line]:
         counted, targets = self._counted, self.targets[self._counted]
         groups = {self.classes[i]: targets == i for i in np.unique(targets)}
         draws = [counted, *counted[bootstrap(targets)]]
@@ -126,21 +100,10 @@ class Chronometry(Result, tag="chronometry"):
                 for label, inside in groups.items()
             }
             means[""] = np.mean(list(means.values()), 0)
-            lines |= {(measure, label): mean for label, mean in means.items()}
-        lines["auroc", ""] = _resampled_auroc(self.logits[counted], targets)
+            yield from ((measure, label, mean) for label, mean in means.items())
+        yield "auroc", "", _resampled_auroc(self.logits[counted], targets)
         if len(self.probe_targets):
-            lines["probe_auroc", ""] = _resampled_auroc(self.probe_scores, self.probe_targets)
-        tables = [line_table(*key, values) for key, values in lines.items()]
-        return pd.concat(tables, ignore_index=True)
-
-    def plot(self, *others: "Chronometry") -> Any:
-        """The crystallization curve: by class if alone, else beside the `others` on one axis."""
-        if not all(isinstance(other, Chronometry) for other in others):
-            raise NoirLensError("Only chronometries of tasks can share a figure; plot each alone.")
-        several, shared = named_curves([self, *others])
-        if others:
-            return plots.crystallization_side_by_side(several, shared)
-        return plots.crystallization(several[0])
+            yield "probe_auroc", "", _resampled_auroc(self.probe_scores, self.probe_targets)
 
     @cached_property
     def _counted(self) -> Int[np.ndarray, " row"]:
@@ -153,15 +116,6 @@ class Chronometry(Result, tag="chronometry"):
             measures[f"{prefix}probability"] = softmax(logits, axis=-1)[examples, :, self.targets]
             measures[f"{prefix}accuracy"] = 1.0 * (logits.argmax(-1) == self.targets[:, None])
         return measures
-
-    def _crystallization(self, rows: np.ndarray) -> int | None:
-        logits, targets = self.logits[rows].swapaxes(0, 1), self.targets[rows]
-        if len(set(targets)) == 1:
-            leaders = logits.mean(1).argmax(-1)
-            return first_of_last_run(leaders == leaders[-1])
-        rise = np.asarray(stats.auroc(logits, targets)) - 0.5
-        above_chance = rise > _Z_ABOVE_CHANCE * stats.auroc_noise(targets)
-        return first_of_last_run(above_chance & (rise >= _SHARE_OF_RISE * rise.max()))
 
 
 def _resampled_auroc(

@@ -1,7 +1,7 @@
-"""The logit lens on one prompt, at every layer and position. It needs no data set."""
+"""The lens on one prompt, at every layer and position. It needs no data set."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +10,14 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from scipy.special import softmax
-from torch import Tensor
 
 from noir_lens import plots
 from noir_lens.core.messages import NoirLensError, notify
-from noir_lens.core.result import Result
 from noir_lens.engine.passes import choose_engine
-from noir_lens.instruments.readings import ROWS_TO_UNEMBED, read_layers
-from noir_lens.model import Network, as_network
+from noir_lens.instruments.crystallization import Crystallizing, Draws, Progress, among_labels
+from noir_lens.instruments.readings import ROWS_TO_UNEMBED, read_layers, streams_of
+from noir_lens.instruments.tuned import TunedLens, reader_for
+from noir_lens.model import as_network
 from noir_lens.steering.base import Steering
 from noir_lens.tasks.objectives import AmongLabels
 from noir_lens.tasks.prompts import SLOT, Prompts, lone_prompt
@@ -30,7 +30,7 @@ _POSITIONS_SHOWN = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class PromptLens(Result, tag="prompt-lens"):
+class PromptLens(Crystallizing, tag="prompt-lens"):
     """What the model would say next after each block. It holds the prompt, as `tokens`."""
 
     model: str
@@ -45,6 +45,8 @@ class PromptLens(Result, tag="prompt-lens"):
     vocabulary: dict[int, str]
     """The text of each of `top_ids`."""
     steered: bool = False
+    tuned: bool = False
+    """Whether the layers were read with a tuned lens, and not the logit lens."""
 
     @property
     def probabilities(self) -> Float[np.ndarray, "1 layer label"]:
@@ -62,16 +64,10 @@ class PromptLens(Result, tag="prompt-lens"):
         """The label that leads at the last layer."""
         return self.classes[self.logits[0, -1].argmax()]
 
-    @property
-    def crystallization_layer(self) -> int | None:
-        """The first layer from which the final answer stays ahead."""
-        leaders = self.logits[0].argmax(-1)
-        return first_of_last_run(leaders == leaders[-1])
-
     def summary(self) -> str:
         return (
             f"{self.model} answers {self.answer!r} ({self.probabilities[0, -1].max():.1%} among "
-            f"the labels), which stays ahead from layer {self.crystallization_layer}. The labels "
+            f"the labels), and {self._where()}. The labels "
             f"hold {self.answer_mass[0, -1]:.1%} of its probability, and its top token is "
             f"{self.top_tokens.iloc[-1, -1]!r}."
         )
@@ -83,13 +79,15 @@ class PromptLens(Result, tag="prompt-lens"):
         tops = self.top_tokens.iloc[:, -1].to_numpy()
         return pd.DataFrame(columns | {"answer_mass": self.answer_mass[0], "top_token": tops})
 
-    def plot(self, positions: slice = slice(-_POSITIONS_SHOWN, None)) -> Any:
+    def plot(self, positions: Any = slice(-_POSITIONS_SHOWN, None)) -> Any:
         """The labels' curve, above the top tokens at some `positions`: the last ten by default."""
+        if isinstance(positions, Crystallizing):
+            raise NoirLensError("The lens on one prompt cannot share a figure; plot each alone.")
         shown = np.arange(len(self.tokens))[positions]
         if not len(shown):
             raise NoirLensError(f"The prompt has {len(self.tokens)} positions; choose among them.")
         return plots.prompt_lens(
-            f"{self.model}, steered" if self.steered else self.model,
+            self.model + ", steered" * self.steered + ", tuned" * self.tuned,
             pd.DataFrame(self.probabilities[0], columns=list(self.classes)),
             self.crystallization_layer,
             pd.Series(self.tokens)[shown],
@@ -97,27 +95,37 @@ class PromptLens(Result, tag="prompt-lens"):
             self.top_probabilities[:, shown],
         )
 
+    @property
+    def _counted(self) -> Int[np.ndarray, " row"]:
+        return np.arange(1)
+
+    def _progress(self, draws: Draws) -> Progress:
+        return among_labels(self.logits, self.answer_mass, draws)
+
 
 def read_prompt(
-    model: Any, prompt: str, labels: Sequence[str] | None, steering: Steering | None
+    model: Any,
+    prompt: str,
+    labels: Sequence[str] | None,
+    steering: Steering | None,
+    lens: TunedLens | None,
 ) -> PromptLens:
     """The lens on an ordinary call of the model, so that the user's own hooks take part."""
     net = as_network(model)
-    prompts = _encoded(model, prompt, labels, steering)
+    prompts, read = _encoded(model, prompt, labels, steering), reader_for(net, lens)
     with net.evaluating():
         choose_engine(net, prompts)  # refuses a model whose logits the lens cannot follow
-        streams = _streams(net, prompts.tokens[0], steering)
-        if not streams.isfinite().all():
-            raise NoirLensError(f"{net.name} overflows on this prompt; load it in float32.")
-        rows = streams.flatten(0, 1).split(ROWS_TO_UNEMBED)
-        tops = [net.logits(part).softmax(-1).max(-1) for part in rows]
+        with steering.apply(model) if steering else nullcontext():
+            streams = streams_of(net, prompts.tokens[0])
+        parts = streams.split(max(1, ROWS_TO_UNEMBED // net.n_layers), 1)
+        tops = [read(part).softmax(-1).max(-1) for part in parts]
         label_ids = prompts.objective.candidates
         if labels is None:
             label_ids = tuple(net.logits(streams[-1, -1]).topk(_LIKELIEST).indices.tolist())
             labels = _distinct([model.tokenizer.decode([token]) for token in label_ids])
         objective = AmongLabels(label_ids, np.zeros(1, np.int64))
-        logits, mass, _ = read_layers(net, streams[None, :, -1], objective)
-    chances, ids = (torch.cat(x).view(streams.shape[:2]).numpy() for x in zip(*tops, strict=True))
+        logits, mass, _ = read_layers(read, streams[None, :, -1], objective)
+    chances, ids = (torch.cat(x, 1).numpy() for x in zip(*tops, strict=True))
     return PromptLens(
         model=net.name,
         classes=tuple(labels),
@@ -128,12 +136,8 @@ def read_prompt(
         top_probabilities=chances,
         vocabulary={token: model.tokenizer.decode([token]) for token in np.unique(ids).tolist()},
         steered=steering is not None,
+        tuned=lens is not None,
     )
-
-
-def first_of_last_run(holds: np.ndarray) -> int | None:
-    """The first index from which a condition holds to the end."""
-    return int(len(holds) - holds[::-1].cumprod().sum()) if holds[-1] else None
 
 
 def _distinct(texts: list[str]) -> list[str]:
@@ -168,20 +172,3 @@ def _encoded(
         )
     ids = dict(zip(classes, prompts.objective.candidates, strict=True))
     return replace(prompts, objective=AmongLabels(tuple(ids[label] for label in labels)))
-
-
-def _streams(
-    net: Network, tokens: list[int], steering: Steering | None
-) -> Float[Tensor, "layer pos d_model"]:
-    streams: list[Tensor] = []
-
-    def read(stream: Tensor) -> None:
-        streams.append(stream[0].to("cpu", torch.float32, copy=True))
-
-    with ExitStack() as hooks:
-        if steering:
-            hooks.enter_context(steering.apply(net.model))
-        for layer in range(net.n_layers):
-            hooks.enter_context(net.on_resid_post(layer, read))
-        net.run_blocks(tokens)
-    return torch.stack(streams)

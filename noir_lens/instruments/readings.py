@@ -1,15 +1,22 @@
-"""The logit lens on the streams of some examples: all that chronometry reads at each layer."""
+"""A lens on the streams of some examples: all that chronometry reads at each layer."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from noir_lens.core.messages import NoirLensError
 from noir_lens.model import Network
+from noir_lens.model.kernels import fast_kernels
 from noir_lens.tasks.objectives import Objective, picked, pooled
 
 ROWS_TO_UNEMBED = 128  # more would outgrow the blocks that the allocator reuses
+
+Reader = Callable[[Float[Tensor, "layer row d_model"]], Float[Tensor, "layer row token"]]
+"""A lens: from the streams after every block to the logits of the whole vocabulary."""
 
 
 class Readings(NamedTuple):
@@ -21,11 +28,11 @@ class Readings(NamedTuple):
 
 
 def read_layers(
-    net: Network, streams: Float[Tensor, "example layer d_model"], objective: Objective
+    lens: Reader, streams: Float[Tensor, "example layer d_model"], objective: Objective
 ) -> Readings:
     parts = []
     for rows in torch.arange(len(streams)).split(max(1, ROWS_TO_UNEMBED // streams.shape[1])):
-        own, logits = objective.take(rows.tolist()), net.logits(streams[rows].transpose(0, 1))
+        own, logits = objective.take(rows.tolist()), lens(streams[rows].transpose(0, 1))
         scores = own.scores(logits[..., list(own.needed)] if own.needed else logits)
         best = picked(logits, own.right_answers()).amax(-1, keepdim=True)
         mass = pooled(logits.log_softmax(-1), own.answers()).exp()
@@ -33,3 +40,19 @@ def read_layers(
     return Readings(
         *(torch.cat(part, 1).transpose(0, 1).contiguous() for part in zip(*parts, strict=True))
     )
+
+
+def streams_of(net: Network, tokens: Sequence[int]) -> Float[Tensor, "layer pos d_model"]:
+    """The stream after each block in an ordinary call, in which the user's hooks take part."""
+    streams: list[Tensor] = []
+
+    def read(stream: Tensor) -> None:
+        streams.append(stream[0].to("cpu", torch.float32, copy=True))
+
+    with ExitStack() as hooks, fast_kernels(net.device):
+        for layer in range(net.n_layers):
+            hooks.enter_context(net.on_resid_post(layer, read))
+        net.run_blocks(tokens)
+    if not (stacked := torch.stack(streams)).isfinite().all():
+        raise NoirLensError(f"{net.name} overflows on this text; load it in float32.")
+    return stacked

@@ -7,6 +7,7 @@ another prompt of the same length, or the mean over the task.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,23 +27,51 @@ from noir_lens.tasks.prompts import Prompts, common_start
 Activations = Float[Tensor, "example pos unit width"]
 Donation = tuple[dict[int, Activations], Tensor | None]
 """The donors' activations by layer, and their final streams if they are runs."""
+Kept = TypeVar("Kept", bound="Store")
 
 
 @dataclass
-class _Store:
+class Store:
     """A site's activations by layer, as a hook that collects them. Other places hold zeros."""
 
     shape: tuple[int, int]
     layers: dict[int, Activations] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, reruns: Reruns) -> "_Store":
+    def of(cls: type[Kept], reruns: Reruns) -> Kept:
         return cls((len(reruns.lengths), int(reruns.lengths.max())))
 
-    def __call__(self, layer: int, activation: Tensor, places: Places) -> None:
+    def __call__(self, layer: int, activation: Tensor, places: Places) -> Tensor | None:
         if layer not in self.layers:
             self.layers[layer] = activation.new_zeros(*self.shape, *activation.shape[1:])
         self.layers[layer][places.example, places.position] = activation.detach()
+        return None
+
+    def restore(self, layer: int, activation: Tensor, places: Places) -> Tensor:
+        """A hook that puts what was collected into another run."""
+        return self.layers[layer][places.example, places.position].to(activation)
+
+    def on_cpu(self, layer: int) -> Activations:
+        return self.layers[layer].float().cpu()
+
+
+@dataclass
+class Tap(Store):
+    """A store that can also give the gradients at what it has collected."""
+
+    nudges: dict[int, Activations] = field(default_factory=dict)
+
+    def __call__(self, layer: int, activation: Tensor, places: Places) -> Tensor:
+        super().__call__(layer, activation, places)
+        if layer not in self.nudges:
+            self.nudges[layer] = torch.zeros_like(self.layers[layer]).requires_grad_()
+        return activation + self.nudges[layer][places.example, places.position]
+
+    def slopes(self, total: Tensor) -> list[Activations]:
+        """By layer, in float32 on the CPU. Unlike `backward`, it leaves no `.grad` on weights."""
+        nudges = list(self.nudges.values())
+        slopes = torch.autograd.grad(total, nudges, retain_graph=True, materialize_grads=True)
+        return [slope.float().cpu() for slope in slopes]
 
 
 @dataclass
@@ -62,24 +91,15 @@ class Batch:
     """The first-order effect of each swap."""
 
     def __post_init__(self) -> None:
-        own = _Store.of(self.reruns)
-        nudges: dict[int, Tensor] = {}
-
-        def nudge(layer: int, activation: Tensor, places: Places) -> Tensor:
-            own(layer, activation, places)
-            zeros = nudges.setdefault(layer, torch.zeros_like(own.layers[layer]).requires_grad_())
-            return activation + zeros[places.example, places.position]
-
+        own = Tap.of(self.reruns)
         with torch.enable_grad():
-            final = self.reruns.run(self.reruns.whole, {self.site: nudge}, keep=True)
-            # Unlike `backward`, this leaves no `.grad` on the user's weights.
-            total = self.margins(final).sum()
-            slopes = torch.autograd.grad(total, list(nudges.values()), materialize_grads=True)
+            final = self.reruns.run(self.reruns.whole, {self.site: own}, keep=True)
+            slopes = own.slopes(self.margins(final).sum())
         check_finite(self.reruns.net, final)
         self.own, self.final = own.layers, final.detach()
         parts = [
-            ((self.donors[layer].float() - self.own[layer].float()) * slope.float()).sum(-1).cpu()
-            for layer, slope in zip(nudges, slopes, strict=True)
+            ((self.donors[layer].float().cpu() - own.on_cpu(layer)) * slope).sum(-1)
+            for layer, slope in enumerate(slopes)
         ]
         self.attribution = torch.stack(parts, 1).mT
 
@@ -134,7 +154,7 @@ def swap_batches(
     if others and denoise:
         recipients, others = others, recipients
     donors = _Prompted(others) if others else _Mean(net, prompts, weights, site, kind)
-    for rows in _batches(recipients, net.device):
+    for rows in gradient_batches(recipients, net.device):
         own, objective = [recipients[row] for row in rows], prompts.objective.take(rows)
         reruns = kind(net, own, donors.starts(own, rows))
         activations, final = donors.given_to(reruns, site, rows)
@@ -155,7 +175,7 @@ class _Prompted:
         return [min(common_start(pair), len(pair[0]) - 1) for pair in pairs]
 
     def given_to(self, reruns: Reruns, site: str, rows: list[int]) -> Donation:
-        store = _Store.of(reruns)
+        store = Store.of(reruns)
         final = reruns.run(reruns.whole, {site: store}, [self.prompts[row] for row in rows])
         return store.layers, final
 
@@ -181,7 +201,7 @@ class _Mean:
         self.sums: dict[int, Tensor] = {}
         self.counts = torch.zeros(net.n_layers, self.width)
         self.like: dict[int, Tensor] = {}
-        for rows in _batches(prompts.tokens, net.device):
+        for rows in gradient_batches(prompts.tokens, net.device):
             own = [prompts.tokens[row] for row in rows]
             reruns = kind(net, own, self.starts(own, rows))
             reruns.run(reruns.whole, {site: partial(self._add, self._slots(own), weights[rows])})
@@ -210,7 +230,7 @@ class _Mean:
         return torch.where(positions < max(self.shared, 1), positions, from_right)
 
 
-def _batches(prompts: Sequence[list[int]], device: torch.device) -> Iterator[list[int]]:
+def gradient_batches(prompts: Sequence[list[int]], device: torch.device) -> Iterator[list[int]]:
     """Half as many tokens as elsewhere, since each holds a gradient's graph at every layer."""
     lengths = torch.tensor([len(prompt) for prompt in prompts])
     return (rows.tolist() for rows in _chunks(lengths, 0, token_budget(device) // 2))

@@ -115,18 +115,20 @@ class Network(Steerable):
         return {"z": self.n_heads, "q": self.n_heads, "k": kv_heads, "v": kv_heads}.get(site, 1)
 
     def on_site(self, site: str, layer: int, hook: Hook) -> RemovableHandle:
-        """Hook "z", "q", "k", "v", "mlp" or "stream", and show it as `[token, unit, width]`."""
+        """Hook "z", "q", "k", "v", "attention", "mlp" or "stream", as `[token, unit, width]`."""
         units, block = self.n_units(site), self.blocks[layer]
+        width = self.d_head if site in ("z", "q", "k", "v") else self.d_model
 
         def by_token(activation: Tensor) -> Tensor | None:
-            width = self.d_model if site in ("mlp", "stream") else self.d_head
             replacement = hook(activation.reshape(-1, units, width))
             return None if replacement is None else replacement.reshape(activation.shape)
 
         if site == "stream":
             return self.on_resid_pre(layer, by_token)
         if site != "mlp" and not self.has_heads(layer):
-            return self.on_resid_pre(layer, on_zero_heads(by_token, units, self.d_head))
+            return self.on_resid_pre(layer, on_zero_heads(by_token, units, width))
+        if site == "attention":  # all that the heads write, before any norm that follows them
+            return on_output(block.attn, by_token)
         try:
             point = block.hook_mlp_out if site == "mlp" else getattr(block.attn, f"hook_{site}")
         except AttributeError:
@@ -202,23 +204,29 @@ class Network(Steerable):
     def logits(
         self, stream: Float[Tensor, "*row d_model"], token_ids: Sequence[int] | None = None
     ) -> Float[Tensor, "*row token"]:
-        """The logit lens: the model's own way from stream to logits, of some tokens or all.
+        """The logit lens: the model's own way from stream to logits, of some tokens or all."""
+        with torch.autocast(self.device.type, enabled=False):
+            return self.unembed(self.normalise(self.final_norm, stream), token_ids)
 
-        It is taken in float32, since bfloat16 holds a logit near 800 only to the nearest 4.
+    def unembed(
+        self, normalised: Float[Tensor, "*row d_model"], token_ids: Sequence[int] | None = None
+    ) -> Float[Tensor, "*row token"]:
+        """The logits of what the final norm has put out.
+
+        They are taken in float32, since bfloat16 holds a logit near 800 only to the nearest 4.
         """
         weight, bias = self.model.unembed.W_U.detach().T, self.model.unembed.b_U.detach()
         if token_ids is not None:
             weight, bias = weight[list(token_ids)], bias[list(token_ids)]
         size = len(weight) if weight.dtype == torch.float32 else _TOKENS_TO_WIDEN
-        with torch.autocast(weight.device.type, enabled=False):
-            normalised = self.normalise(self.final_norm, stream).to(weight.device)
-            with fast_kernels(weight.device):
-                parts = [
-                    nn.functional.linear(normalised, w.float(), b.to(normalised))
-                    for w, b in zip(weight.split(size), bias.split(size), strict=True)
-                ]
+        rows = normalised.to(weight.device)
+        with torch.autocast(weight.device.type, enabled=False), fast_kernels(weight.device):
+            parts = [
+                nn.functional.linear(rows, w.float(), b.to(rows))
+                for w, b in zip(weight.split(size), bias.split(size), strict=True)
+            ]
         logits = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-        return self._finish_logits(logits).to(stream.device)
+        return self._finish_logits(logits).to(normalised.device)
 
 
 def on_zero_heads(hook: Hook, n_heads: int, d_head: int) -> Hook:

@@ -1,11 +1,5 @@
 """Arrays and tables in, an ordinary plotly figure out."""
 
-from noir_lens.plots.curves import (
-    Curves,
-    completion_curves,
-    crystallization,
-    crystallization_side_by_side,
-)
 from noir_lens.plots.files import save_figure
 from noir_lens.plots.heads import head_maps, relay_reads
 from noir_lens.plots.scores import comparison, confusion, margin_spread, margins, move_margins
@@ -13,12 +7,8 @@ from noir_lens.plots.search import layer_ranking, magnitude_search, vectors
 from noir_lens.plots.tokens import prompt_lens
 
 __all__ = [
-    "Curves",
     "comparison",
-    "completion_curves",
     "confusion",
-    "crystallization",
-    "crystallization_side_by_side",
     "head_maps",
     "layer_ranking",
     "magnitude_search",

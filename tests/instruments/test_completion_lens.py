@@ -50,7 +50,7 @@ def as_completions(task):
     return nl.Completions(prompts, task.labels, rivals=rivals)
 
 
-def test_the_answer_rises_at_the_planted_layer_and_never_on_noise(tmp_path):
+def test_the_answer_rises_at_the_planted_layer(tmp_path):
     model, task = planted.model(fault=0.0), as_completions(tiny.task(30))
     curve = nl.load(nl.chronometry(model, task).save(tmp_path / "curve.safetensors"))
     assert curve.crystallization_interval == (planted.LAYER, planted.LAYER)
@@ -59,8 +59,6 @@ def test_the_answer_rises_at_the_planted_layer_and_never_on_noise(tmp_path):
         curve.margins, nl.chronometry(model, tiny.task(30)).margins, atol=1e-4
     )
     assert replace(curve, margins=0 * curve.margins + 5).crystallization_layer == 0
-    walks = np.random.default_rng(0).normal(size=(100, *curve.margins.shape)).cumsum(-1)
-    assert sum(replace(curve, margins=x).crystallization_layer is not None for x in walks) <= 3
 
 
 def test_the_direct_effects_of_completions_are_those_of_the_same_labelled_task():

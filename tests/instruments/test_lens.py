@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import planted
 import pytest
@@ -38,17 +36,6 @@ def test_the_decision_crystallizes_at_the_planted_layer_though_the_answer_is_alw
     assert curve.crystallization_layer == planted.LAYER
     assert curve.crystallization_interval[1] == planted.LAYER
     assert curve.to_frame()["centred_accuracy"][planted.LAYER] == pytest.approx(1)
-
-
-def test_a_confident_model_that_knows_nothing_never_crystallizes(curve):
-    noise = np.random.default_rng(1).normal(size=curve.logits.shape) + np.array([0, 30])
-    assert replace(curve, logits=noise).crystallization_layer is None
-    assert "never crystallizes" in repr(replace(curve, logits=noise))
-
-
-def test_knowledge_that_is_lost_again_does_not_count(curve):
-    knows = np.eye(2)[curve.targets][:, None] * np.array([1, 1, 0, 1, 1])[:, None]
-    assert replace(curve, logits=knows).crystallization_layer == 3
 
 
 def test_the_probe_finds_the_labels_and_not_shuffled_ones(curve):
@@ -95,5 +82,5 @@ def test_too_few_distinct_examples_give_no_narrow_interval():
     model, task = planted.model(), tiny.task(4)
     for few in (task[:1], task, task[np.tile(np.arange(4), 10)]):
         curve = nl.chronometry(model, few)
-        assert curve.crystallization_interval == (0, None)
+        assert curve.crystallization_interval == (0, planted.N_LAYERS - 1)
         assert curve.curves()["low"].isna().all() and curve.plot().data

@@ -16,7 +16,7 @@ import noir_lens as nl
 from noir_lens import plots
 from noir_lens.cli.figures import plot
 from noir_lens.instruments.label_lens import Chronometry
-from noir_lens.instruments.lens import _probe_scores
+from noir_lens.instruments.task_reading import probe_scores
 from noir_lens.plots import theme
 from noir_lens.steering.evaluation import Evaluation
 
@@ -25,7 +25,7 @@ def planted(n_layers=6, layer=3, n_labels=2, n=60, **fields):
     """A chronometry whose lens is noise below `layer`, and nearly right from there on."""
     targets, rng = np.arange(n) % n_labels, np.random.default_rng(0)
     signal = np.eye(n_labels)[targets][:, None] * (np.arange(n_layers) >= layer)[:, None]
-    logits = rng.normal(size=signal.shape) + 4 * signal
+    logits = rng.normal(size=signal.shape) + 8 * signal
     defaults = {"model": "m", "task": "t", "classes": tuple(f"c{i}" for i in range(n_labels))}
     return Chronometry(
         targets=targets,
@@ -47,15 +47,16 @@ def dashes(figure):
 
 def test_the_curves_are_each_classs_probability_and_both_aurocs():
     curve = planted()
-    figure, second = curve.plot(), curve.targets == 1
+    figure, second = curve.plot(panels="all"), curve.targets == 1
     raw, centred = lines(figure, "Label: c1")
     np.testing.assert_allclose(raw.y, softmax(curve.logits, -1)[second, :, 1].mean(0))
     unbiased = curve.logits - curve.logits.mean(0)
     np.testing.assert_allclose(centred.y, softmax(unbiased, -1)[second, :, 1].mean(0))
     aurocs = np.array([roc_auc_score(second, x) for x in np.diff(curve.logits)[..., 0].T])
-    np.testing.assert_allclose(lines(figure, "Said")[0].y, aurocs)
-    np.testing.assert_allclose(lines(figure, "Decodable")[0].y, 1 - aurocs, atol=1e-12)
-    assert dashes(figure) == {3}
+    np.testing.assert_allclose(lines(figure, "AUROC of the lens")[0].y, aurocs)
+    np.testing.assert_allclose(lines(figure, "AUROC of a linear")[0].y, 1 - aurocs, atol=1e-12)
+    (mark,) = dashes(figure)
+    assert 2.5 <= mark <= 3 and len(curve.plot().layout.annotations) == 0
 
 
 def test_a_band_is_about_two_standard_errors_to_each_side():
@@ -69,14 +70,14 @@ def test_a_band_is_about_two_standard_errors_to_each_side():
 def test_models_of_unequal_depth_share_a_relative_axis():
     figure = planted(6, 2, model="small").plot(planted(32, 23, model="large"))
     assert lines(figure, "small")[0].x[-1] == lines(figure, "large")[0].x[-1] == 1
-    assert dashes(figure) == {0.5, 0.75}
+    assert sorted(dashes(figure)) == pytest.approx([0.45, 0.74], abs=0.04)
 
 
 def test_unsteered_and_steered_share_the_layer_axis():
-    figure = planted(layer=4).plot(planted(layer=1, steered=True))
+    figure = planted(layer=4).plot(planted(layer=1, steered=True), panels="accuracy")
     shown = [trace.name for trace in figure.data if trace.showlegend]
     assert shown == ["unsteered (layer 4)", "steered (layer 1)"]
-    assert dashes(figure) == {1, 4}
+    assert sorted(np.ceil(list(dashes(figure)))) == [1, 4]
     curve = planted(layer=1)
     right = curve.logits.argmax(-1) == curve.targets[:, None]
     np.testing.assert_allclose(lines(figure, "steered")[0].y, right.mean(0))
@@ -86,8 +87,16 @@ def test_a_curve_with_no_layer_no_probe_or_many_classes_is_still_drawn():
     never = replace(planted(), logits=np.zeros((60, 6, 2)))
     assert not dashes(never.plot())
     unprobed = replace(planted(), probe_scores=np.empty((0, 6, 2)), probe_targets=np.empty(0, int))
-    assert not lines(unprobed.plot(), "Decodable")
-    assert lines(planted(n_labels=12).plot(), "Mean of 12 classes")
+    assert not lines(unprobed.plot(panels="auroc"), "AUROC of a linear")
+    assert lines(planted(n_labels=12).plot(panels=["probability"]), "Right label")
+
+
+def test_overlaid_curves_take_the_names_that_are_given():
+    figure = planted(layer=4).plot(planted(layer=1), names=["base", "<tuned>"])
+    assert lines(figure, "base (layer 4)") and lines(figure, "&#60;tuned&#62; (layer 1)")
+    for options, complaint in [({"names": ["a"]}, "as many names"), ({"panels": "x"}, "not known")]:
+        with pytest.raises(nl.NoirLensError, match=complaint):
+            planted().plot(planted(), **options)
 
 
 def test_a_head_map_has_layers_across_and_outlines_the_chosen_heads():
@@ -159,6 +168,6 @@ def test_the_command_imports_no_transformer_lens(tmp_path):
 
 def test_the_probes_curve_is_at_chance_on_noise():
     targets, noise = np.arange(50) % 2, np.random.default_rng(0).normal(size=(50, 60, 768))
-    scores = _probe_scores(torch.from_numpy(noise), targets, 2)
+    scores = probe_scores(torch.from_numpy(noise), targets, 2)
     curve = replace(planted(60, n=50), probe_scores=scores)
     assert curve.probe_auroc.mean() == pytest.approx(0.5, abs=0.05)

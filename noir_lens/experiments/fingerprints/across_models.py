@@ -12,10 +12,12 @@ import pandas as pd
 from noir_lens.core import storage
 from noir_lens.core.messages import NoirLensError, check_choice, listing
 from noir_lens.core.result import Result
+from noir_lens.experiments.fingerprints import distances
 from noir_lens.experiments.fingerprints.one_model import Fingerprint
 from noir_lens.experiments.fingerprints.one_run import Run
-from noir_lens.experiments.fingerprints.profiles import MEASURES, depths, profile, rank_correlation
-from noir_lens.plots import fingerprints as plots
+from noir_lens.experiments.fingerprints.profiles import depths, profile, rank_correlation
+from noir_lens.plots import likeness
+from noir_lens.plots.fingerprints import side_by_side
 
 _ROUNDING = 1e-9
 
@@ -35,6 +37,36 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         return depths(min(one.n_layers for one in self.fingerprints.values()))
 
     @property
+    def measures(self) -> list[str]:
+        """The curves and maps that all the fingerprints have."""
+        first, *rest = (one.runs[0].measures for one in self.fingerprints.values())
+        return [name for name in first if all(name in others for others in rest)]
+
+    @property
+    def has_distances(self) -> bool:
+        """False if a fingerprint was saved by noir-lens 0.1, before there were any."""
+        return all(one.runs[0].profiles for one in self.fingerprints.values())
+
+    def distances(self) -> pd.DataFrame:
+        """The distance between each two models, over all the shared tasks."""
+        names, runs = list(self._shared), self._shared.values()
+        return pd.DataFrame([[distances.distance(a, b) for b in runs] for a in runs], names, names)
+
+    def pairs(self) -> pd.DataFrame:
+        """A row for each two models, nearest first.
+
+        `between_seeds` is the larger of the two models' distances between their own seeds, and
+        `first_has` says in words how the first differs most from the second.
+        """
+        apart, runs, noise = self.distances(), self._shared, self._between_seeds()
+        rows = [
+            (a, b, apart[a][b], np.fmax(noise[a], noise[b]), distances.widest_gap(runs[a], runs[b]))
+            for a, b in combinations(runs, 2)
+        ]
+        columns = ["first", "second", "distance", "between_seeds", "first_has"]
+        return pd.DataFrame(rows, columns=columns).sort_values("distance", ignore_index=True)
+
+    @property
     def mismatches(self) -> dict[str, list[str]]:
         """By task, the settings that the fingerprints do not share. Empty if they share all."""
         found = {}
@@ -46,7 +78,7 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
     def profiles(self) -> pd.DataFrame:
         """A row per model, task, measure and depth: the runs' mean, lowest and highest."""
         tables = []
-        for name, task, measure in product(self.fingerprints, self.tasks, MEASURES):
+        for name, task, measure in product(self.fingerprints, self.tasks, self.measures):
             values = self._values(self._runs(name, task), measure)
             keys = {"model": name, "task": task, "measure": measure, "depth": self.depths}
             numbers = {"value": values.mean(0), "low": values.min(0), "high": values.max(0)}
@@ -55,7 +87,7 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
 
     def correlation(self, measure: str = "gain", task: str | None = None) -> pd.DataFrame:
         """Spearman's rank correlation of each two models' mean profiles, over the depths."""
-        check_choice("measure", measure, MEASURES)
+        check_choice("measure", measure, self.measures)
         names = list(self.fingerprints)
         means = [self._values(self._runs(name, task), measure).mean(0) for name in names]
         return pd.DataFrame([[rank_correlation(a, b) for b in means] for a in means], names, names)
@@ -69,7 +101,7 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         """
         rows = []
         pairs = combinations(self.fingerprints, 2)
-        for task, pair, measure in product(self.tasks, pairs, ("crystallization", *MEASURES)):
+        for task, pair, measure in product(self.tasks, pairs, ("crystallization", *self.measures)):
             runs = [self._runs(name, task) for name in pair]
             first, second = (self._values(some, measure).mean(0) for some in runs)
             difference = _gap(first, second)
@@ -81,7 +113,9 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         return pd.DataFrame(rows).astype({"exceeds_noise": "boolean"})
 
     def overview(self) -> pd.DataFrame:
-        """For each task and pair, the measures that differ by more than the noise."""
+        """`pairs` or, with no distances, the measures that differ by more than the noise."""
+        if self.has_distances:
+            return self.pairs()
 
         def named(rows: pd.DataFrame) -> str:
             if rows["exceeds_noise"].isna().all():
@@ -94,7 +128,9 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
     def summary(self) -> str:
         verdicts = self.to_frame()["exceeds_noise"]
         said = [f"{len(self.fingerprints)} fingerprints on {', '.join(self.tasks)}."]
-        if verdicts.count():
+        if self.has_distances:
+            said += self._extremes()
+        elif verdicts.count():
             said.append(
                 f"{verdicts.sum()} of {verdicts.count()} differences exceed what "
                 f"{self._varied()} alone cause."
@@ -112,18 +148,41 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         """Each model's curves and correction topology, side by side."""
         task = self._task(task)
         columns = [one.column(task, name) for name, one in self.fingerprints.items()]
-        return plots.side_by_side(task, columns, self.mismatches.get(task, []))
+        return side_by_side(task, columns, self.mismatches.get(task, []))
+
+    def plot_tree(self) -> Any:
+        """A tree in which the models join at the distance between them."""
+        differing = sorted({key for keys in self.mismatches.values() for key in keys})
+        noise = float(pd.Series(self._between_seeds()).max())
+        return likeness.tree(self.distances(), noise, self.tasks, differing)
 
     def plot_profiles(self, task: str | None = None) -> Any:
         """All models on the same axes, with a panel for each measure."""
         task, table = self._task(task), self.profiles()
-        return plots.profiles(task, table[table["task"] == task], self.mismatches.get(task, []))
+        return likeness.profiles(task, table[table["task"] == task], self.mismatches.get(task, []))
 
     def plot_correlations(self, task: str | None = None) -> Any:
         """The rank-correlation matrix of each measure."""
         task = self._task(task)
-        matrices = {measure: self.correlation(measure, task) for measure in MEASURES}
-        return plots.correlations(task, matrices, self.mismatches.get(task, []))
+        matrices = {measure: self.correlation(measure, task) for measure in self.measures}
+        return likeness.correlations(task, matrices, self.mismatches.get(task, []))
+
+    @property
+    def _shared(self) -> dict[str, list[Run]]:
+        return {name: one.runs_among(self.tasks) for name, one in self.fingerprints.items()}
+
+    def _between_seeds(self) -> dict[str, float]:
+        return {name: distances.between_seeds(runs) for name, runs in self._shared.items()}
+
+    def _extremes(self) -> list[str]:
+        pairs, said = self.pairs().to_dict("records"), []
+        ends = {"Nearest: ": pairs[0], "Farthest: ": pairs[-1]} if pairs[1:] else {"": pairs[0]}
+        for which, pair in ends.items():
+            first, second, gap, noise, difference = pair.values()
+            seeds = "" if np.isnan(noise) else f", against {noise:.2f} between seeds"
+            where = "" if gap <= np.nan_to_num(noise) else f": {first} has {difference}"
+            said.append(f"{which}{first} and {second} are {gap:.2f} apart{seeds}{where}.")
+        return said
 
     def _task(self, task: str | None) -> str:
         task = self.tasks[0] if task is None else task
@@ -162,7 +221,10 @@ def compare_fingerprints(
 ) -> FingerprintComparison:
     """Compare fingerprints, or the files that hold them, on the tasks that they share.
 
-    Needs no model. The summary and the figures say when they were made with different settings.
+    It needs no model. The summary and the figures say if they were made with different settings.
+
+    Args:
+        fingerprints: Two or more results of `fingerprint`, or the paths that they were saved to.
     """
     lone = isinstance(fingerprints, Fingerprint | str | os.PathLike)
     given = [] if lone else [_loaded(one) for one in fingerprints]

@@ -1,7 +1,7 @@
 """A model's fingerprint: the same measurements on several train sets and in several templates."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 from statistics import median_high
@@ -13,11 +13,13 @@ import pandas as pd
 from noir_lens import __version__
 from noir_lens.core.messages import NoirLensError, check_choice, listing, log, progress
 from noir_lens.core.result import Result
+from noir_lens.experiments.fingerprints import distances
 from noir_lens.experiments.fingerprints.gains import MAGNITUDE, check_measurable
-from noir_lens.experiments.fingerprints.one_run import CURVES, Run
-from noir_lens.experiments.fingerprints.profiles import MEASURES, rank_correlation
+from noir_lens.experiments.fingerprints.one_run import Run
+from noir_lens.experiments.fingerprints.profiles import rank_correlation
 from noir_lens.experiments.fingerprints.topology import Topology
 from noir_lens.plots import fingerprints as plots
+from noir_lens.readers import BUILT_IN_TEMPLATES, load_task
 from noir_lens.tasks.copies import digests
 from noir_lens.tasks.prompts import PromptFormat
 from noir_lens.tasks.task import Task
@@ -50,12 +52,31 @@ class Fingerprint(Result, tag="fingerprint"):
 
     def topology(self, task: str | None = None) -> Topology:
         """The correction topology, averaged over a task's runs."""
-        return Topology.mean([run.topology for run in self.runs_of(task)])
+        runs = self.runs_of(task)
+        repeats = {name: _alike(runs, name, "template") for name in runs[0].topology.maps}
+        return Topology.mean([run.topology for run in runs], repeats)
+
+    def distance(self, other: "Fingerprint") -> float:
+        """How far apart the two models' profiles are, whatever their depths and tasks.
+
+        It is about 1 between one model's fingerprints on two tasks. If the fingerprints have tasks
+        in common, only those count.
+        """
+        if not isinstance(other, Fingerprint):
+            raise NoirLensError(
+                f"Expected a fingerprint, not this {type(other).__name__}; make one with "
+                "noir_lens.fingerprint, or open its file with noir_lens.load."
+            )
+        shared = set(self.tasks) & set(other.tasks)
+        return distances.distance(*(one.runs_among(shared or one.tasks) for one in (self, other)))
+
+    def runs_among(self, tasks: Collection[str]) -> list[Run]:
+        return [run for run in self.runs if run.task in tasks]
 
     def curves(self, task: str | None = None) -> pd.DataFrame:
-        """The lens's and a linear probe's AUROC by layer: the runs' mean, lowest and highest."""
+        """Every curve by layer: the runs' mean, lowest and highest."""
         columns = {"layer": np.arange(self.n_layers)}
-        for name in CURVES:
+        for name in self.runs[0].curves:
             values = np.stack([run.measures[name] for run in self.runs_of(task)])
             columns |= {name: values.mean(0), f"{name}_low": values.min(0)}
             columns[f"{name}_high"] = values.max(0)
@@ -72,15 +93,13 @@ class Fingerprint(Result, tag="fingerprint"):
         1 is the same. Curves and maps are compared by rank correlation, chosen heads by their
         overlap (Jaccard's), and layers by how often they are the same one.
         """
-        rows = []
-        for task, (measure, alike) in product(self.tasks, _LIKENESSES.items()):
-            row: dict[str, Any] = {"task": task, "measure": measure}
-            for column, shared in (("across_seeds", "template"), ("across_templates", "seed")):
-                pairs = combinations(self.runs_of(task), 2)
-                scores = [alike(a, b) for a, b in pairs if vars(a)[shared] == vars(b)[shared]]
-                row[column] = pd.Series(scores, dtype=float).mean()
-            rows.append(row)
-        return pd.DataFrame(rows)
+        measures = [*self.runs[0].measures, "crystallization layer"]
+        measures += ["chosen layer", "chosen heads"] if "gain" in measures else []
+        rows = [
+            (task, measure, *(_alike(self.runs_of(task), measure, x) for x in ("template", "seed")))
+            for task, measure in product(self.tasks, measures)
+        ]
+        return pd.DataFrame(rows, columns=["task", "measure", "across_seeds", "across_templates"])
 
     def summary(self) -> str:
         return " ".join([f"{self.model}, {self.n_layers} layers.", *map(self._told, self.tasks)])
@@ -92,43 +111,50 @@ class Fingerprint(Result, tag="fingerprint"):
         return pd.DataFrame(rows).astype({"crystallization_layer": "Int64", "layer": "Int64"})
 
     def plot(self, task: str | None = None) -> Any:
-        """The curves above the three maps, for one task or side by side for the first few."""
+        """The curves above the maps, for one task or side by side for the first few."""
         tasks = self.tasks[: plots.MOST_COLUMNS] if task is None else [task]
         return plots.fingerprint(self.model, [self.column(one, one) for one in tasks])
 
     def column(self, task: str, title: str) -> plots.Column:
         """What a figure shows of one task."""
-        depth = self.crystallization_depth(task)
-        return plots.Column(title, self.curves(task), depth, self.topology(task).maps)
+        depth, topology = self.crystallization_depth(task), self.topology(task)
+        return plots.Column(title, self.curves(task), depth, topology.maps, topology.unsteady)
 
     def _told(self, task: str) -> str:
         runs, depth = self.runs_of(task), self.crystallization_depth(task)
-        last = self.curves(task).iloc[-1]
-        never = sum(run.crystallization_layer is None for run in runs)
-        when = f"crystallizes at depth {depth:.2f}" if depth else "does not crystallize"
-        count = f"never in {never} of {len(runs)}" if never else f"the median of {len(runs)}"
+        last, each = self.curves(task).iloc[-1], [run.crystallization_depth or 0 for run in runs]
+        when = f"crystallizes {depth:.0%} of the way through" if depth else "does not crystallize"
+        spread = f"{min(each):.0%} to {max(each):.0%}" if all(each) else f"never in {each.count(0)}"
         return (
-            f"On {task} the decision {when} ({count} runs); the last layer's AUROC is "
-            f"{last['lens']:.2f} by the lens and {last['probe']:.2f} by a linear probe."
+            f"On {task} the decision {when} (of {len(runs)} runs, {spread}); the last layer's "
+            f"AUROC is {last['lens']:.2f} by the lens and {last['probe']:.2f} by a linear probe."
         )
 
 
 def fingerprint(
     model: Any,
-    tasks: Task | Iterable[Task],
+    tasks: Task | Iterable[Task] | None = None,
     *,
     templates: Templates = None,
     seeds: int = 3,
     train_size: int = 50,
+    corrections: bool = True,
     magnitude: float = MAGNITUDE,
     seed: int = 0,
 ) -> Fingerprint:
-    """Chronometry, both methods and the correction topology, for each task, template and seed.
+    """Measure where a model forms a decision and can be corrected, across seeds and templates.
 
-    Each of the `seeds`, counted from `seed`, has `train_size` examples of its own. `templates`
-    are tried beside each task's own: a list, or a list for each task's name. By default there is
-    one, the task's own behind a line that names the labels. `magnitude` is that of the steering
-    along each head, in tenths of the stream's norm.
+    Args:
+        model: A TransformerLens model.
+        tasks: One labelled task, or several of different names. By default, the built-in ones.
+        templates: Wordings to try beside each task's own: a list, or a list for each task's name.
+            By default there is one, the task's own behind a line that names the labels.
+        seeds: How many disjoint sets of examples to repeat on.
+        train_size: How many class-balanced examples each set has.
+        corrections: Whether to run Deep Noir, the relay and steering along each head too. They
+            take most of the time, and `distance` does not need them.
+        magnitude: That of the steering along each head, in tenths of the stream's norm.
+        seed: The first of the seeds.
     """
     plans = plan(tasks, templates, seeds, train_size, magnitude, seed)
     jobs, settings = [], {}
@@ -156,13 +182,13 @@ def fingerprint(
     with progress("Fingerprinting", len(jobs), "run") as bar:
         for train, template, run_seed in jobs:
             log.info(f"Measuring {train.name} in template {template}, with seed {run_seed}.")
-            runs.append(Run.of(model, train, template, run_seed, magnitude))
+            runs.append(Run.of(model, train, template, run_seed, magnitude, corrections))
             bar.update()
     return Fingerprint(model=runs[0].topology.model, runs=tuple(runs), settings=settings)
 
 
 def plan(
-    tasks: Task | Iterable[Task],
+    tasks: Task | Iterable[Task] | None,
     templates: Templates,
     seeds: int,
     train_size: int,
@@ -170,6 +196,8 @@ def plan(
     seed: int,
 ) -> list[tuple[list[Task], Sequence[Template] | None]]:
     """Each task's train sets and other templates. Refuses all that it can without a model."""
+    if tasks is None:  # models differ in whether they get a BOS token, and the prompts should not
+        tasks = [load_task(name, prepend_bos=True) for name in BUILT_IN_TEMPLATES]
     tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
         raise NoirLensError(
@@ -214,18 +242,19 @@ def _checksum(trains: Sequence[Task]) -> str:
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()[:16]
 
 
-def _by_rank(measure: str) -> Callable[[Run, Run], float]:
-    return lambda a, b: rank_correlation(a.measures[measure], b.measures[measure])
+def _alike(runs: Sequence[Run], measure: str, same: str) -> float:
+    """The mean likeness of two runs that have the `same` seed, or the same template."""
+    pairs = [pair for pair in combinations(runs, 2) if len({vars(run)[same] for run in pair}) == 1]
+    return float(pd.Series([_likeness(*pair, measure) for pair in pairs], dtype=float).mean())
 
 
-def _overlap(a: Run, b: Run) -> float:
-    first, second = ({(run.layer, head) for head in run.heads} for run in (a, b))
-    return len(first & second) / len(first | second) if first | second else 1.0
-
-
-_LIKENESSES: dict[str, Callable[[Run, Run], float]] = {
-    **{measure: _by_rank(measure) for measure in MEASURES},
-    "crystallization layer": lambda a, b: float(a.crystallization_layer == b.crystallization_layer),
-    "chosen layer": lambda a, b: float(a.layer == b.layer),
-    "chosen heads": _overlap,
-}
+def _likeness(a: Run, b: Run, measure: str) -> float:
+    match measure:
+        case "crystallization layer":
+            return float(a.crystallization_layer == b.crystallization_layer)
+        case "chosen layer":
+            return float(a.layer == b.layer)
+        case "chosen heads":
+            first, second = ({(run.layer, head) for head in run.heads} for run in (a, b))
+            return len(first & second) / len(first | second) if first | second else 1.0
+    return rank_correlation(a.measures[measure], b.measures[measure])

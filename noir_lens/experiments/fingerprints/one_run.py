@@ -1,6 +1,6 @@
 """One run of a fingerprint: all that one pass over one train set, in one template, shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,13 @@ from jaxtyping import Float
 from noir_lens.core import stats
 from noir_lens.core.storage import Saved
 from noir_lens.engine.recording import Recording, record
+from noir_lens.experiments.fingerprints.flow import Flow
 from noir_lens.experiments.fingerprints.topology import Topology
+from noir_lens.instruments.crystallization import half_way
 from noir_lens.instruments.lens import chronometry
 from noir_lens.methods.deep_noir import DeepNoir
 from noir_lens.methods.relay import Relay
 from noir_lens.tasks.task import Task
-
-CURVES = ("lens", "probe")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,15 +35,24 @@ class Run(Saved, tag="fingerprint-run"):
     heads: tuple[int, ...]
     accuracies: dict[str, float]
     """Balanced, by row name, on the train examples, which flatter both methods."""
+    profiles: dict[str, Float[np.ndarray, " layer"]] = field(default_factory=dict)
+    """The other curves, by name. Files of format 1 have none."""
 
     @classmethod
-    def of(cls, model: Any, train: Task, template: int, seed: int, magnitude: float) -> "Run":
+    def of(
+        cls, model: Any, train: Task, template: int, seed: int, magnitude: float, corrections: bool
+    ) -> "Run":
         recording = record(model, train, seed=seed)
-        curve = chronometry(model, train, recording=recording)
-        constant, relayed = DeepNoir().fit(recording), Relay().fit(recording)
-        accuracies = {"unsteered": constant.unsteered_train_accuracy}
-        accuracies["bias"] = _bias_accuracy(recording)
-        accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}
+        curve, flow = chronometry(model, train, recording=recording), Flow.of(recording)
+        unsteered = stats.balanced_accuracy(recording.unsteered, recording.sample_targets)
+        accuracies = {"unsteered": float(unsteered), "bias": _bias_accuracy(recording)}
+        topology, constant = Topology.of(recording, flow), None
+        if corrections:
+            constant, relayed = DeepNoir().fit(recording), Relay().fit(recording)
+            accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}
+            scores = constant.head_scores
+            topology = topology.with_corrections(recording, scores, relayed, magnitude)
+        assert curve.commitment is not None
         return cls(
             task=train.name,
             template=template,
@@ -51,20 +60,27 @@ class Run(Saved, tag="fingerprint-run"):
             lens=curve.auroc,
             probe=curve.probe_auroc,
             crystallization_layer=curve.crystallization_layer,
-            topology=Topology.of(recording, constant.head_scores, relayed, magnitude),
-            layer=constant.layer,
-            heads=constant.heads,
+            topology=topology,
+            layer=constant.layer if constant else None,
+            heads=constant.heads if constant else (),
             accuracies=accuracies,
+            profiles={"progress": curve.progress, "commitment": curve.commitment} | flow.profiles(),
         )
+
+    @property
+    def curves(self) -> dict[str, Float[np.ndarray, " layer"]]:
+        return {"lens": self.lens, "probe": self.probe} | self.profiles
 
     @property
     def measures(self) -> dict[str, np.ndarray]:
         """The curves, by layer, and the maps, by layer and head."""
-        return {name: getattr(self, name) for name in CURVES} | self.topology.maps
+        return self.curves | self.topology.maps
 
     @property
     def crystallization_depth(self) -> float | None:
         """The share of the blocks that have run when the decision crystallizes."""
+        if self.profiles:
+            return half_way(self.profiles["progress"])
         layer = self.crystallization_layer
         return None if layer is None else (layer + 1) / len(self.lens)
 

@@ -4,10 +4,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.stats import spearmanr
 
-from noir_lens.experiments.fingerprints.one_run import CURVES, Run
-from noir_lens.experiments.fingerprints.topology import MAPS
-
-MEASURES = (*CURVES, *MAPS)
+from noir_lens.experiments.fingerprints.one_run import Run
 
 
 def depths(count: int) -> Float[np.ndarray, " depth"]:
@@ -19,11 +16,11 @@ def profile(run: Run, measure: str, count: int) -> Float[np.ndarray, " depth"]:
     """A measure at `depths(count)`.
 
     A curve is read at each depth. A map is averaged over the heads of the stretch that ends
-    there; absolute attribution and reads are shares of the whole model's, and sum to 1.
+    there; all maps but the gain are taken as shares of the whole model's, and sum to 1.
     """
     values = run.measures[measure]
     own, grid = depths(len(values)), depths(count)
-    if measure in CURVES:
+    if values.ndim == 1:
         return np.interp(grid, own, values)
     by_layer = values.mean(1) if measure == "gain" else np.abs(values).sum(1)
     totals = np.diff(np.interp([0, *grid], [0, *own], [0, *by_layer.cumsum()]))

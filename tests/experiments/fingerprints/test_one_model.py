@@ -114,5 +114,5 @@ def test_the_commands_measure_two_models_and_then_compare_them(tmp_path):
     said = run("compare-fingerprints", *files, "--out", tmp_path)
     assert {(row["first"], row["second"]) for row in said["table"]} == {("gpt2", "llama")}
     assert said["mismatches"] == {}
-    assert "what templates alone cause" in said["summary"]
-    assert (tmp_path / "fingerprints.html").read_text("utf-8").count("<figure>") == 3
+    assert f"{said['pairs'][0]['distance']:.2f} apart" in said["summary"]
+    assert (tmp_path / "fingerprints.html").read_text("utf-8").count("<figure>") == 4
