@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from noir_lens.experiments.fingerprints import fingerprint as fingerprint
     from noir_lens.experiments.paper import audit as audit
     from noir_lens.experiments.study import run_study as run_study
+    from noir_lens.experiments.sweeps import sweep as sweep
     from noir_lens.instruments.heads import head_scores as head_scores
     from noir_lens.instruments.lens import chronometry as chronometry
     from noir_lens.instruments.patching import patch as patch
     from noir_lens.instruments.patterns import attention as attention
+    from noir_lens.methods.contrasts import contrast as contrast
     from noir_lens.methods.fitting import discover as discover
     from noir_lens.model.loading import load_model as load_model
     from noir_lens.readers import load_task as load_task
@@ -38,6 +40,7 @@ _HOMES = {
     "chronometry": "instruments.lens",
     "compare": "experiments.comparison",
     "compare_fingerprints": "experiments.fingerprints",
+    "contrast": "methods.contrasts",
     "cross_validate": "experiments.comparison",
     "discover": "methods.fitting",
     "evaluate": "steering.evaluation",
@@ -51,6 +54,7 @@ _HOMES = {
     "predict": "steering.prediction",
     "record": "engine.recording",
     "run_study": "experiments.study",
+    "sweep": "experiments.sweeps",
 }
 __all__ = list(_HOMES)
 
