@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +15,24 @@ from noir_lens.model.steerable import shadowed
 _SPELLED_OUT_GELUS = ("gelu_new", "NewGELUActivation")
 _SMALLEST_WEIGHT = 2**16  # below this, choosing a kernel takes longer than running any
 
+Kernel = Callable[..., Tensor | None]
+"""Takes the arguments of `linear`, and returns `None` to decline them."""
+
 
 def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
-    """Send float32 matrix products on a CPU with AVX-512 to oneDNN, unless they need a gradient.
+    """Send float32 matrix products on a CPU with AVX-512 to oneDNN, backwards as well as forwards.
 
     PyTorch ships both oneDNN and MKL and uses MKL, which on AMD processors stops at AVX2 and is
-    then half as fast. Where AVX2 is all there is, MKL is the faster one.
+    then half as fast. Where AVX2 is all there is, MKL is the faster one. On any device, gradients
+    reach the inputs of a linear layer and not its weights, so the inputs need not be kept.
     """
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     wide = "1" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "0"
     wanted = torch.backends.mkldnn.enabled and os.environ.get("NOIR_LENS_ONEDNN", wide) != "0"
-    suitable = device.type == "cpu" and not torch.is_grad_enabled()
-    return _Products(_one_dnn) if available and wanted and suitable else nullcontext()
+    kernel = _one_dnn if available and wanted and device.type == "cpu" else None
+    if torch.is_grad_enabled():
+        return _Products(partial(_frozen, kernel))
+    return _Products(kernel) if kernel else nullcontext()
 
 
 def widened_products() -> AbstractContextManager[Any]:
@@ -49,9 +56,9 @@ def _gelu(inputs: Tensor) -> Tensor:
 
 
 class _Products(TorchFunctionMode):
-    """Offers each linear layer in this thread to a kernel, which returns `None` to decline it."""
+    """Offers each linear layer in this thread to a kernel."""
 
-    def __init__(self, kernel: Callable[..., Tensor | None]) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
 
     def __torch_function__(
@@ -63,6 +70,38 @@ class _Products(TorchFunctionMode):
         elif func is torch.addmm and not kwargs and args[0].ndim == 1:
             result = self.kernel(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {})) if result is None else result
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A linear layer that a kernel works out in both directions, with no gradient for weights."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, inputs: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        ctx.kernel = kernel
+        ctx.save_for_backward(weight)
+        # Autograd forbids later changes in place to a view that is made here.
+        return _product(kernel, inputs, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return None, _product(ctx.kernel, slopes, weight.T, None), None, None
+
+
+def _frozen(
+    kernel: Kernel | None, inputs: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if type(weight) not in (Tensor, nn.Parameter):  # such as a quantised one
+        return None
+    weight, bias = weight.detach(), None if bias is None else bias.detach()
+    if kernel is None or weight.ndim != 2 or torch.is_autocast_enabled(weight.device.type):
+        return nn.functional.linear(inputs, weight, bias)
+    return _FrozenLinear.apply(kernel, inputs, weight, bias)
+
+
+def _product(kernel: Kernel, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs = kernel(inputs, weight, bias)
+    return nn.functional.linear(inputs, weight, bias) if outputs is None else outputs
 
 
 def _widened(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

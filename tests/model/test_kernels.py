@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -103,11 +104,32 @@ def test_torchs_own_product_stands_in_for_a_broken_kernel(monkeypatch, broken):
     assert torch.equal(outputs, linear(inputs, WEIGHT, BIAS))
 
 
-def test_a_product_that_needs_a_gradient_keeps_it():
-    inputs = noise(5, 256).requires_grad_()
-    with fast_kernels(CPU):
-        linear(inputs, WEIGHT).sum().backward()
-    torch.testing.assert_close(inputs.grad[0], WEIGHT.sum(0), atol=1e-4, rtol=0)
+@needs_one_dnn
+@pytest.mark.parametrize("kind", PRODUCTS)
+def test_one_dnn_works_out_the_gradient_that_plain_autograd_does(answered, kind):
+    def gradient(context):
+        inputs = noise(37, 256).requires_grad_()
+        with context:
+            outputs = PRODUCTS[kind](inputs).mul_(0.05)
+        return torch.autograd.grad(outputs.sin().sum(), inputs)[0]
+
+    expected = gradient(nullcontext())
+    torch.testing.assert_close(gradient(fast_kernels(CPU)), expected, atol=1e-4, rtol=0)
+    assert len(answered) == 2
+
+
+@pytest.mark.parametrize("one_dnn", ["0", "1"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_keeps_nothing_for_its_weights_gradient(monkeypatch, one_dnn, dtype):
+    monkeypatch.setenv("NOIR_LENS_ONEDNN", one_dnn)
+    layer, kept = torch.nn.Linear(256, 384, dtype=dtype), []
+    inputs = noise(5, 256).to(dtype).requires_grad_()
+    noting = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x)
+    with noting, fast_kernels(CPU):
+        layer(inputs).sum().backward()
+    assert [x.numel() for x in kept] == [layer.weight.numel()]
+    assert layer.weight.grad is None
+    torch.testing.assert_close(inputs.grad[0], layer.weight.sum(0))
 
 
 def test_a_widened_product_is_the_exact_one_rounded_once():
