@@ -1,0 +1,162 @@
+"""The response to each dose of a steering: its effect on what a model writes, and its cost."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from noir_lens.core.messages import NoirLensError, progress
+from noir_lens.core.result import Result
+from noir_lens.core.sampling import seeded
+from noir_lens.engine.decoding import Vectors
+from noir_lens.plots.writing import dose_response
+from noir_lens.steering.base import HoldsSteering, Steering, steering_of
+from noir_lens.steering.writing import MAX_NEW_TOKENS, TOP_K, Gauge, log_likelihoods, writer_for
+from noir_lens.tasks.passages import Texts, as_chats
+
+Judge = Callable[[list[str]], Any]
+
+_GAUGE_TOKENS = 512  # about so many of the unsteered texts' tokens measure each KL
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Sweep(Result, tag="sweep"):
+    """What a model wrote at each scale of a steering, beside random vectors of the same KL."""
+
+    table: pd.DataFrame
+    """A row for each `scale` and kind of `vectors`: "steering", "random", or "none" at scale 0."""
+    samples: pd.DataFrame
+    """Every `text` that was written, with its `scale`, `vectors`, `prompt` and any judge's `score`."""
+    effect: str
+    """What the table's `effect` is, or "" if nothing could measure it."""
+
+    def summary(self) -> str:
+        rows = self.table[self.table["vectors"] != "none"]
+        nearest = rows["scale"].iloc[(rows["scale"] - 1).abs().argmin()]
+        at = self.table[self.table["scale"].isin([0, nearest])].set_index("vectors")
+
+        def compared(column: str, name: str) -> str:
+            ours, none, random = at[column][["steering", "none", "random"]]
+            return (
+                f"the {name} is {ours:.3g} ({none:.3g} unsteered, {random:.3g} with random vectors)"
+            )
+
+        cost = compared("perplexity", "perplexity")
+        if not self.effect:
+            return f"at scale {nearest:g}, {cost}. To measure the effect, give a judge."
+        return f"at scale {nearest:g}, {compared('effect', self.effect)}, and {cost}."
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.table.copy()
+
+    def plot(self, prompt: int = 0) -> Any:
+        """The dose against the response, above the texts for the prompt with the number `prompt`."""
+        steered = self.samples[self.samples["vectors"] != "random"]
+        if (shown := steered.groupby("scale").nth(prompt).set_index("scale")).empty:
+            raise NoirLensError(f"There is no prompt {prompt}; give a smaller number.")
+        return dose_response(self.table, shown["text"], self.effect, shown["prompt"].iloc[0])
+
+
+def sweep(
+    model: Any,
+    steering: Steering | HoldsSteering,
+    prompts: Texts,
+    *,
+    scales: Iterable[float] = (-1, 0.5, 1, 2),
+    judge: Judge | None = None,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    top_k: int = TOP_K,
+    seed: int = 0,
+) -> Sweep:
+    """Have the `model` continue the `prompts` with the `steering` at each of the `scales`, and at 0.
+
+    The `judge` takes a list of written texts, without their prompts, and returns a score for each.
+    With no judge, the effect is the held-out likelihood gap: how many nats a token the `toward`
+    texts that `contrast` held out gain, less what the `away` texts gain. The perplexity is under
+    the unsteered model, and repetition is the share of a text's token pairs that it has used
+    before. The control gives each prompt its own random vectors, at the same layers and KL.
+
+    A prompt is a string or a list of chat messages. Each text ends at a special token or after
+    `max_new_tokens`. Tokens are drawn from the `top_k` likeliest (1 is greedy, and 0 is all of
+    them), with random numbers that depend on the `seed` and are the same at every scale.
+    """
+    pairs, found = getattr(steering, "held_out", []), steering_of(steering)
+    doses = {
+        scale: found.scaled(scale).additions(None) if found.everywhere else {}
+        for scale in sorted({0.0, *map(float, scales)})
+    }
+    if len(doses) < 2:
+        raise NoirLensError("There is no scale to compare with 0; give some, as in scales=[1, 2].")
+    chats = as_chats(prompts, bool(found.origin.format.chat), "user")
+    writer = writer_for(model, found, chats, max_new_tokens, top_k, seed)
+    net, held_out = writer.net, [passage for pair in pairs for passage in pair]
+
+    def gaps(vectors: Vectors) -> np.ndarray:
+        means = np.array([float(x.mean()) for x in log_likelihoods(net, held_out, vectors)])
+        return means[::2] - means[1::2]
+
+    def measure(scale: float, name: str, vectors: Vectors, kl: float) -> None:
+        passages = writer.write(vectors) if scale else unsteered
+        texts, scores = writer.texts(passages), np.full(1, np.nan)
+        setting = {"scale": scale, "vectors": name}
+        written = setting | {"prompt": [chat[-1]["content"] for chat in chats], "text": texts}
+        if judge:
+            written["score"] = scores = _judged(judge, texts)
+        elif held_out:
+            scores = gaps(vectors) - unsteered_gaps
+        samples.append(pd.DataFrame(written))
+        rows.append(
+            setting
+            | {"kl": kl, "effect": scores.mean(), "effect_error": pd.Series(scores).sem()}
+            | {"perplexity": float((-torch.cat(log_likelihoods(net, passages, {})).mean()).exp())}
+            | {"repetition": np.mean([_repetition(passage.written) for passage in passages])}
+        )
+
+    rows: list[dict[str, Any]] = []
+    samples: list[pd.DataFrame] = []
+    with net.evaluating(), progress("Writing", len(doses), "scale") as bar:
+        unsteered = writer.write({})
+        measure_on = unsteered[: max(4, _GAUGE_TOKENS // max_new_tokens)]
+        gauge, unsteered_gaps = Gauge(net, measure_on), gaps({}) if held_out and not judge else 0
+        for scale, vectors in doses.items():
+            kl = gauge.measure(vectors)[0] if scale else 0.0
+            measure(scale, "steering" if scale else "none", vectors, kl)
+            if scale:
+                control = _random_like(vectors, max(len(chats), len(held_out)), scale, seed)
+                measure(scale, "random", *(gauge.dosed(control, kl)[:2] if kl else (control, 0.0)))
+            bar.update()
+    effect = "judge's mean score" if judge else "held-out likelihood gap" * bool(held_out)
+    written = pd.concat(samples, ignore_index=True)
+    return Sweep(table=pd.DataFrame(rows), samples=written, effect=effect)
+
+
+def _judged(judge: Judge, texts: list[str]) -> np.ndarray:
+    given = judge(list(texts))
+    try:
+        scores = np.array([float(score) for score in given])
+    except (TypeError, ValueError):
+        scores = np.zeros(0)
+    if len(scores) != len(texts) or not np.isfinite(scores).all():
+        raise NoirLensError(
+            f"The judge returned {given!r:.40} for {len(texts)} texts; have it return one finite "
+            "number for each text in the list."
+        )
+    return scores
+
+
+def _random_like(vectors: Vectors, count: int, scale: float, seed: int) -> Vectors:
+    """`count` vectors of about each one's norm. Every scale gets the same ones, with its sign."""
+    rng = seeded(seed + 1)
+    return {
+        layer: torch.tensor(np.sign(scale) * rng.standard_normal((count, len(v)), np.float32))
+        * v.square().mean().sqrt().cpu()
+        for layer, v in vectors.items()
+    }
+
+
+def _repetition(tokens: Sequence[int]) -> float:
+    pairs = list(zip(tokens, tokens[1:], strict=False))
+    return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
