@@ -6,7 +6,10 @@ import noir_lens as nl
 from noir_lens.plots import save_figure
 
 HERE = Path(__file__).parent
-FINGERPRINTED = ("gpt2", "pythia-160m", "SmolLM2-135M-Instruct")
+FINGERPRINTED = (
+    *("distilgpt2", "gpt2", "gpt2-medium", "pythia-70m", "pythia-160m", "pythia-410m"),
+    *("SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"),
+)
 
 
 def saved(name: str):
@@ -18,9 +21,8 @@ def figures() -> dict:
     return {
         "crystallization": saved("crystallization").plot(),
         "patching": saved("patching").plot(),
-        "fingerprints": comparison.plot("sst2"),
-        "fingerprints_spam": comparison.plot("sms_spam"),
-        "fingerprint_correlations": comparison.plot_correlations("sst2"),
+        "fingerprints": comparison.plot_tree(),
+        "fingerprint_profiles": comparison.plot_profiles("sst2"),
     }
 
 

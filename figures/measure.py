@@ -1,45 +1,37 @@
-"""Remake the saved results behind the figures: python figures/measure.py DATA_FOLDER [MODEL...]
+"""Remake the saved results behind the figures: python -m figures.measure DATA_FOLDER [MODEL...]
 
-DATA_FOLDER holds sst2.csv and sms_spam.csv, each with the columns `text,label`.
+DATA_FOLDER holds the public data sets that benchmarks/README.md lists.
 """
 
 import argparse
 from pathlib import Path
 
 import noir_lens as nl
+from benchmarks import public_data
 
 RESULTS = Path(__file__).parent / "results"
 CURVE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-FINGERPRINTED = ("gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct")
-TEMPLATES = {
-    "sst2": (
-        "Review: {text}\nQuestion: Is this review positive or negative?\nAnswer:",
-        "Label each review as negative or positive.\nReview: {text}\nSentiment:",
-    ),
-    "sms_spam": (
-        "Message: {text}\nQuestion: Is this message spam or ham?\nAnswer:",
-        "Label each message as ham or spam.\nMessage: {text}\nLabel:",
-    ),
-}
+FINGERPRINTED = (
+    *("distilgpt2", "gpt2", "gpt2-medium"),
+    *(f"EleutherAI/pythia-{size}" for size in ("70m", "160m", "410m")),
+    *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")),
+)
+TASKS = ("sst2", "sms_spam", "subj", "email_spam", "ag_news")
 
 
 def load(folder: Path, name: str) -> nl.Task:
     # Models differ in whether they get a BOS token by default, and the prompts should not.
-    options = {"template": TEMPLATES[name][0], "max_text_tokens": 96, "prepend_bos": True}
-    return nl.load_task(folder / f"{name}.csv", **options).distinct()
+    return public_data.load(folder, name, max_text_tokens=32, prepend_bos=True).distinct()
 
 
 def remake(name: str, tasks: dict[str, nl.Task]) -> Path:
     if name == CURVE_MODEL:
-        model = nl.load_model(name, dtype="bfloat16")
-        curve = nl.chronometry(model, tasks["sst2"].balanced(200))
+        curve = nl.chronometry(nl.load_model(name, dtype="bfloat16"), tasks["sst2"].balanced(50))
         return curve.save(RESULTS / "crystallization.safetensors")
+    model = nl.load_model(name)
     if name == "gpt2":
-        nl.patch(nl.load_model(name), nl.load_task("ioi")[:16]).save(
-            RESULTS / "patching.safetensors"
-        )
-    others = {task: templates[1:] for task, templates in TEMPLATES.items()}
-    found = nl.fingerprint(nl.load_model(name), tasks.values(), templates=others)
+        nl.patch(model, nl.load_task("ioi")[:16]).save(RESULTS / "patching.safetensors")
+    found = nl.fingerprint(model, tasks.values(), templates=[], corrections=False)
     return found.save(RESULTS / f"{name.rpartition('/')[2]}.safetensors")
 
 
@@ -48,6 +40,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, metavar="DATA_FOLDER")
     parser.add_argument("models", nargs="*", metavar="MODEL", default=[CURVE_MODEL, *FINGERPRINTED])
     given = parser.parse_args()
-    tasks = {name: load(given.folder, name) for name in TEMPLATES}
+    tasks = {name: load(given.folder, name) for name in TASKS}
     for name in given.models:
-        print(f"Wrote {remake(name, tasks)}")
+        print(f"Wrote {remake(name, tasks)}", flush=True)

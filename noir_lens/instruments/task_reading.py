@@ -53,10 +53,10 @@ class TaskReading:
         at_most = _PROBE_EXAMPLES if counts.min() >= limits.MIN_TRAIN_PER_CLASS else 0
         self.probed = distinct[round_robin(task.targets[distinct], at_most, seeded(0))]
 
-        self.scores = torch.empty(len(task), net.n_layers, len(task.classes))
-        self.mass = torch.empty(len(task), net.n_layers)
-        self.ranks = torch.empty(len(task), net.n_layers, dtype=torch.long)
-        self.streams = torch.empty(len(self.probed), net.n_layers, net.d_model)
+        self.scores = np.empty((len(task), net.n_layers, len(task.classes)), np.float32)
+        self.mass = np.empty((len(task), net.n_layers), np.float32)
+        self.ranks = np.empty((len(task), net.n_layers), np.int64)
+        self.streams = np.empty((len(self.probed), net.n_layers, net.d_model), np.float32)
         self.unread = set(range(len(task)))
         self._row_of = {text: row for row, text in enumerate(task.texts)}
         self._replayable: tuple[Prompts, Trace] | None = None
@@ -68,9 +68,9 @@ class TaskReading:
         rows, objective = list(rows), self.prompts.objective.take(rows)
         with self.net.evaluating():
             readings = read_layers(self.lens, trace.resid, objective)
-        self.scores[rows], self.mass[rows], self.ranks[rows] = readings
+        self.scores[rows], self.mass[rows], self.ranks[rows] = (x.numpy() for x in readings)
         _, here, there = np.intersect1d(rows, self.probed, return_indices=True)
-        self.streams[there] = trace.resid[here]
+        self.streams[there] = trace.resid[here].numpy()
         self.unread -= set(rows)
 
     def add_texts(self, texts: Sequence[str], trace: Trace) -> None:
@@ -93,19 +93,23 @@ class TaskReading:
                 for rows, trace in _traces(net, self.prompts.take(unread), self.steering):
                     self.add([unread[row] for row in rows], trace)
         facts: dict[str, Any] = {"model": net.name, "task": self.task.name, "commitment": swapped}
-        facts |= {"steered": bool(self.steering), "tuned": self.tuned, "ranks": self.ranks.numpy()}
+        facts |= {"steered": bool(self.steering), "tuned": self.tuned, "ranks": self.ranks}
         if isinstance(self.task, Completions):
-            margins = self.prompts.objective.margins(self.scores.transpose(0, 1)).T.numpy()
+            margins = self.prompts.objective.margins(
+                torch.from_numpy(self.scores).transpose(0, 1)
+            ).T.numpy()
             return CompletionChronometry(
-                margins=margins, probabilities=self.mass.numpy(), counted=self.distinct, **facts
+                margins=margins, probabilities=self.mass, counted=self.distinct, **facts
             )
         probe_targets = self.task.targets[self.probed]
         return Chronometry(
             classes=self.task.classes,
             targets=self.task.targets,
-            logits=self.scores.numpy(),
-            answer_mass=self.mass.numpy(),
-            probe_scores=probe_scores(self.streams, probe_targets, len(self.task.classes)),
+            logits=self.scores,
+            answer_mass=self.mass,
+            probe_scores=probe_scores(
+                torch.from_numpy(self.streams), probe_targets, len(self.task.classes)
+            ),
             probe_targets=probe_targets,
             groups=self.groups,
             **facts,

@@ -148,7 +148,7 @@ def _unit(net: Network, streams: Tensor) -> Tensor:
 
 def _logits(net: Network, units: Tensor) -> Tensor:
     norm = FrozenNorm.at(net, net.final_norm, torch.ones(1, net.d_model))
-    return net.unembed(units * norm.gain + norm.bias)
+    return net.unembed(norm.apply(units) + norm.bias)
 
 
 def _regression(net: Network, fitted: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:

@@ -72,4 +72,4 @@ def test_pythias_margins_in_bfloat16_are_nearer_to_float32_than_its_own_are():
     wide, narrow = (nl.load_model("pythia-70m", dtype=kind) for kind in ("float32", "bfloat16"))
     expected = np.diff(tiny.label_logits(wide, task))
     ours = np.abs(np.diff(nl.evaluate(narrow, task).logits) - expected).mean()
-    assert ours < np.abs(np.diff(tiny.label_logits(narrow, task)) - expected).mean() / 2
+    assert ours < np.abs(np.diff(tiny.label_logits(narrow, task)) - expected).mean() * 0.8

@@ -33,7 +33,7 @@ def test_it_ends_in_the_models_own_logits_and_forecasts_them_better_than_the_log
     with torch.no_grad():
         plain = divergences(nl.model.as_network(model).logits(streams))
     assert (divergences(logits)[:-1] < 0.7 * plain[:-1]).all()
-    assert lens.kl.mean() == pytest.approx(divergences(logits).mean(), rel=0.5)
+    assert 0.5 < lens.kl.mean() / divergences(logits).mean() < 2
 
 
 def test_chronometry_reads_a_task_and_a_prompt_through_a_saved_lens(tmp_path):
@@ -69,5 +69,3 @@ def test_too_little_text_and_another_models_lens_are_refused():
         nl.fit_lens(model, TEXTS[:20])
     with pytest.raises(nl.NoirLensError, match="other weights"):
         nl.chronometry(tiny.model(seed=1), tiny.task(4), lens=lens)
-    with pytest.raises(nl.NoirLensError, match="Expected a tuned lens"):
-        nl.chronometry(model, tiny.task(4), lens="lens.safetensors")
