@@ -24,7 +24,7 @@ def workplace(folder):
     """Fill a folder, and return the environment in which to run commands there."""
     for name in ("benchmarks", "figures", "studies"):
         shutil.copytree(ROOT / name, folder / name)
-    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+    for name in ("Makefile", "pyproject.toml", ".python-version"):
         shutil.copy(ROOT / name, folder)
     (folder / ".venv").symlink_to(sys.prefix)
     _notebooks(folder / "notebooks")
