@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +19,7 @@ def python_of(peer: str) -> Path:
     python, receipt = folder / "bin" / "python", folder / "installed.txt"
     if not receipt.exists() or receipt.read_text().split() != wanted:
         print(f"Installing {peer} in {folder.name}.", file=sys.stderr)
-        install = ["-m", "pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt"]
+        install = ["-m", "pip", "install", "-q", "--no-compile", f"torch=={version('torch')}"]
         for command in ([sys.executable, "-m", "venv", folder], [python, *install, *wanted]):
             subprocess.run(command, check=True, stdout=sys.stderr)
         receipt.write_text("\n".join(wanted))
