@@ -26,7 +26,7 @@ def load(folder: Path, name: str) -> nl.Task:
 
 def remake(name: str, tasks: dict[str, nl.Task]) -> Path:
     if name == CURVE_MODEL:
-        curve = nl.chronometry(nl.load_model(name, dtype="bfloat16"), tasks["sst2"].balanced(50))
+        curve = nl.chronometry(nl.load_model(name), tasks["sst2"].balanced(50))
         return curve.save(RESULTS / "crystallization.safetensors")
     model = nl.load_model(name)
     if name == "gpt2":

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from noir_lens.tasks.completions import Completions as Completions
     from noir_lens.tasks.task import Task as Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use: torch and TransformerLens take seconds to load.
 _HOMES = {

@@ -59,9 +59,9 @@ def fingerprint(
     )
     templates = other_template and list(map(parse_template, other_template))
     options: dict[str, Any] = {"templates": templates, "seeds": seeds, "train_size": train_size}
-    options |= {"magnitude": magnitude, "seed": seed}
+    options |= {"corrections": corrections, "magnitude": magnitude, "seed": seed}
     plan(task, **options)  # a mistake in these should not wait for the model
-    found = nl.fingerprint(model.load(), task, corrections=corrections, **options)
+    found = nl.fingerprint(model.load(), task, **options)
     files = folder.write(
         {"fingerprint": found.save, "figure": lambda path: save_figure(found.plot(), path)}
     )
@@ -77,6 +77,7 @@ def fingerprint(
         model=found.model,
         task=found.tasks[0],
         crystallization_depth=found.crystallization_depth(),
+        crystallization_depths={name: found.crystallization_depth(name) for name in found.tasks},
         agreement=agreement.to_dict("records"),
     )
 

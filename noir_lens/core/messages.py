@@ -33,6 +33,11 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return ", ".join([*shown[:most], "..."] if len(shown) > most else shown)
 
 
+def short_name(model: str) -> str:
+    """A model's name without its owner or parent folders."""
+    return model.rstrip("/").rpartition("/")[2]
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

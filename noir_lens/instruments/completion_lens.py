@@ -23,6 +23,8 @@ class CompletionChronometry(TaskCurves, tag="completion-chronometry"):
     """The answer's, in the whole vocabulary, from 1."""
     counted: Int[np.ndarray, " row"]
     """The rows that statistics count: the first of each prompt and its copies."""
+    top_leads: Float[np.ndarray, "example layer"] | None = None
+    """Without rivals, the model chooses among all tokens: the lead of the one that it ends on."""
 
     PANELS = ("decision", "margin", "answer", "rank")
 
@@ -36,7 +38,10 @@ class CompletionChronometry(TaskCurves, tag="completion-chronometry"):
         return self.counted
 
     def _progress(self, draws: Draws) -> Progress:
-        return rise(self.margins, self.probabilities, draws)
+        if self.top_leads is not None:
+            return rise(self.top_leads, np.ones_like(self.top_leads), draws)
+        both = self.probabilities * (1 + np.exp(-self.margins.astype(float)))
+        return rise(self.margins, both, draws)
 
     def _rightness(self) -> str:
         last = {name: values[-1] for name, values in self._measures(self.counted).items()}

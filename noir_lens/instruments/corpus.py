@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from noir_lens.core.messages import NoirLensError
+from noir_lens.core.messages import NoirLensError, check_whole
 from noir_lens.model import Network
 from noir_lens.steering.writing import Writer
 from noir_lens.tasks.prompts import tokenizer_of
@@ -24,18 +24,16 @@ def corpus(
     net: Network, texts: Iterable[str] | None, max_tokens: int, rng: np.random.Generator
 ) -> list[list[int]]:
     """Passages in random order. About half of them start with the BOS token, if there is one."""
+    check_whole("max_tokens", max_tokens, _FEWEST_TOKENS)
     tokenizer = tokenizer_of(net.model)
-    longest = max(min(_LONGEST, net.model.cfg.n_ctx - 1, max_tokens // _FEWEST_PASSAGES), 1)
-    size = longest * _CHARACTERS_A_TOKEN
-    pieces = [
-        text[start : start + size]
-        for text in (
-            _written(net, max_tokens, longest // 2, rng) if texts is None else checked_texts(texts)
-        )
-        for start in range(0, len(text), size)
-    ]
+    bos = [tokenizer.bos_token_id][: tokenizer.bos_token_id is not None]
+    longest = min(_LONGEST, net.model.cfg.n_ctx - 1, max_tokens // _FEWEST_PASSAGES)
+    texts = _written(net, bos, max_tokens, longest // 2, rng) if texts is None else texts
+    texts = checked_texts(texts)
+    size = max(min(longest * _CHARACTERS_A_TOKEN, sum(map(len, texts)) // _FEWEST_PASSAGES), 1)
+    pieces = [text[at : at + size] for text in texts for at in range(0, len(text), size)]
     found: list[list[int]] = []
-    count, bos = 0, [tokenizer.bos_token_id][: tokenizer.bos_token_id is not None]
+    count = 0
     for piece in rng.permutation(len(pieces)):
         tokens = tokenize(tokenizer, pieces[piece])["input_ids"][: min(longest, max_tokens - count)]
         found += [bos * int(rng.integers(2)) + tokens] if tokens else []
@@ -49,13 +47,17 @@ def corpus(
     return found
 
 
-def _written(net: Network, n_tokens: int, length: int, rng: np.random.Generator) -> list[str]:
+def _written(
+    net: Network, bos: list[int], n_tokens: int, length: int, rng: np.random.Generator
+) -> list[str]:
     """The model's own samples, each from a random first token, which keeps their subjects apart."""
-    tokenizer, texts, count = net.model.tokenizer, [], 0
+    texts: list[str] = []
+    tokenizer, count = net.model.tokenizer, 0
     openings = _OPENINGS if len(tokenizer) > _OPENINGS.stop else range(len(tokenizer))
-    bos = [tokenizer.bos_token_id][: tokenizer.bos_token_id is not None]
-    while count < n_tokens and length:
-        starts = [[*bos, int(x)] for x in rng.choice(openings, (n_tokens - count) // length + 1)]
+    while count < 1.05 * n_tokens:  # decoding drops the special tokens
+        starts = [
+            [*bos, int(x)] for x in rng.choice(openings, max(n_tokens - count, 0) // length + 2)
+        ]
         draws = torch.tensor(rng.random((len(starts), length)))
         rows = [x.given[-1:] + x.written for x in Writer(net, starts, draws, _TOP_K).write({})]
         texts += tokenizer.batch_decode(rows, skip_special_tokens=True)

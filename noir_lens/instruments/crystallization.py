@@ -20,7 +20,6 @@ FEWEST_EXAMPLES = 8
 _NOTHING = 1e-3  # logits
 _FAINT = 0.05  # a layer whose margins vary by less than this share of the final ones says little
 _IN_PLAY = 0.01  # the share of their final probability that the choices must hold for a lead
-_LEAST_RISE = 0.2  # a lead that grows by less than this share was there from the start
 
 Draws = Int[np.ndarray, "draw row"]
 Progress = Float[np.ndarray, "draw layer"]
@@ -144,13 +143,11 @@ def rise(
     While the choices have next to none of their final probability, `mass`, a lead is only noise.
     The last layers often take some of the lead back, so the rise is that of a rising fit.
     """
-    # An answer that has no rival starts far behind, and is chosen in so far as it catches up.
-    leads = margins * np.sign(margins[:, -1:] - min(margins[:, 0].mean(), 0))
-    leads = np.where(mass >= _IN_PLAY * mass[:, -1:], leads, leads.clip(max=0))
+    leads = margins * np.sign(margins[:, -1:]) * (mass >= _IN_PLAY * mass[:, -1:])
     means = _shares(draws, len(leads)) @ leads
     start, end = np.transpose([isotonic_regression(mean).x[[0, -1]] for mean in means])[..., None]
-    start = np.where(end - start >= _LEAST_RISE * np.abs(end), start, 0)
-    return (means - start) / np.where(np.abs(end - start) > _NOTHING, end - start, np.nan)
+    start = np.where(start < end / 2, start, 0)  # or else the lead was there from the first layer
+    return (means - start) / np.where(end > _NOTHING, end - start, np.nan)
 
 
 def _shares(draws: Draws, n_rows: int) -> Float[np.ndarray, "draw example"]:

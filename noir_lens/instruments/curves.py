@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from noir_lens.core.messages import NoirLensError, check_choice
+from noir_lens.core.messages import NoirLensError, check_choice, short_name
 from noir_lens.instruments.crystallization import Crystallizing, half_way
 from noir_lens.plots import curves as plots
 
@@ -104,7 +104,7 @@ def _table(measure: str, label: str, values: Float[np.ndarray, "draw layer"]) ->
 
 def _names(every: Sequence[TaskCurves]) -> tuple[str, list[str]]:
     """What some chronometries have in common, and a name for each from what they have not."""
-    facts = pd.DataFrame({"model": [one.model.rstrip("/").rpartition("/")[2] for one in every]})
+    facts = pd.DataFrame({"model": [short_name(one.model) for one in every]})
     facts["task"] = [one.task for one in every]
     if any(one.steered for one in every):
         facts["steered"] = ["steered" if one.steered else "unsteered" for one in every]

@@ -16,23 +16,23 @@ import pandas as pd
 import torch
 from einops import einsum
 from jaxtyping import Float
+from scipy.special import stdtrit
 from torch import Tensor
 
 from noir_lens.core import stats
 from noir_lens.core.messages import NoirLensError, progress
 from noir_lens.core.result import Result
-from noir_lens.engine.packed import record_packed
-from noir_lens.engine.passes import check_finite, choose_engine
-from noir_lens.engine.reruns import PackedReruns, PlainReruns, Reruns
+from noir_lens.engine.passes import check_finite
+from noir_lens.engine.reruns import Reruns
 from noir_lens.instruments.direct import FrozenNorm
 from noir_lens.instruments.heads import head_name
-from noir_lens.instruments.swaps import Store, Tap, gradient_batches
+from noir_lens.instruments.swaps import Store, Tap, gradient_batches, reruns_for
 from noir_lens.model import Network, as_network
 from noir_lens.plots.differences import differences
 from noir_lens.tasks.examples import Examples, check_examples
 from noir_lens.tasks.objectives import Objective
 
-_NOTHING = 1e-3  # logits
+_ROUNDING = 1e-4  # logits
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -48,6 +48,8 @@ class Diff(Result, tag="diff"):
     mlps: Float[np.ndarray, "example layer"]
     weights: Float[np.ndarray, " example"]
     """Each example's share of a mean. Classes count equally, and copies once."""
+    without_heads: tuple[int, ...] = ()
+    """The layers of a hybrid model that have no attention. Their `mlps` stand for the block."""
 
     @property
     def top_heads(self) -> list[tuple[int, int]]:
@@ -61,31 +63,34 @@ class Diff(Result, tag="diff"):
         layer, unit = (index.ravel() for index in np.indices(sizes.shape))
         head = pd.Series(unit, dtype="Int64").mask(unit == sizes.shape[1] - 1)
         pairs = zip(layer, head, strict=True)
-        parts = [f"L{n} MLP" if pd.isna(h) else head_name(n, h) for n, h in pairs]
+        rest = {n: "block" if n in self.without_heads else "MLP" for n in layer}
+        parts = [f"L{n} {rest[n]}" if pd.isna(h) else head_name(n, h) for n, h in pairs]
         columns = {"part": parts, "layer": layer, "head": head}
         return pd.DataFrame(columns | {"size": sizes.ravel(), "mean": means.ravel()})
 
     def overview(self, rows: int | None = 8) -> pd.DataFrame:
         """The parts that have changed, largest effect first."""
         table = self.to_frame().sort_values("size", ascending=False, kind="stable")
-        return table[table["size"] > _NOTHING][:rows]
+        return table[table["size"] > _ROUNDING][:rows]
 
     def summary(self) -> str:
         changed, gaps = self.overview(None), self.margins[1] - self.margins[0]
-        if changed.empty and np.abs(gaps).max() <= _NOTHING:
+        if changed.empty and np.abs(gaps).max() <= _ROUNDING:
             return f"the two models do not differ on {self.task}."
         before, after = (self.margins > 0) @ self.weights
         mean = self.weights @ gaps
-        count = max(np.count_nonzero(self.weights) - 1, 1)
-        doubt = 1.96 * np.sqrt(self.weights @ np.square(gaps - mean) / count)
+        doubt = ""
+        if freedom := np.count_nonzero(self.weights) - 1:
+            error = np.sqrt(self.weights @ np.square(gaps - mean) / freedom)
+            doubt = f" (±{stdtrit(freedom, 0.975) * error:.2g} at 95%)"
         said = (
             f"on {self.task}, accuracy goes from {before:.1%} to {after:.1%}, and the margin "
-            f"changes by {mean:+.2f} ± {doubt:.2f} logits (95% interval)."
+            f"changes by {mean:+.2g} logits{doubt}."
         )
         if changed.empty:
             return (
-                f"{said} No head or MLP has changed, so the cause lies in the embeddings, the "
-                "unembedding, the final norm, or a bias or norm after attention."
+                f"{said} No head or MLP explains that; look to the embeddings, the final norm and "
+                "unembedding, attention's output bias, or a hook or steering on the stream."
             )
         top = ", ".join(f"{x.part} ({x.size:.2g})" for x in changed.head(3).itertuples())
         return f"{said} Of {len(changed)} changed part(s), the largest effects are of {top}."
@@ -113,11 +118,10 @@ def diff(before: Any, after: Any, task: Examples) -> Diff:
     _check_alike(*nets)
     parts = []
     with nets[0].evaluating(), nets[1].evaluating():
-        packs = all(choose_engine(net, prompts) is record_packed for net in nets)
+        kind = reruns_for(nets, prompts)
         with progress("Comparing", len(task), "example") as bar:
             for rows in gradient_batches(prompts.tokens, nets[0].device):
                 some, starts = prompts.take(rows), [0] * len(rows)
-                kind = PackedReruns if packs else PlainReruns
                 old, new = (kind(net, some.tokens, starts) for net in nets)
                 parts.append((torch.tensor(rows), *_effects(old, new, some.objective)))
                 bar.update(len(rows))
@@ -129,6 +133,7 @@ def diff(before: Any, after: Any, task: Examples) -> Diff:
         margins=margins.T,
         heads=heads,
         mlps=mlps,
+        without_heads=tuple(n for n in range(nets[0].n_layers) if not nets[0].has_heads(n)),
         weights=stats.counted_weights(task.targets, task.groups_given(prompts)),
     )
 

@@ -124,7 +124,7 @@ def read_prompt(
             label_ids = tuple(net.logits(streams[-1, -1]).topk(_LIKELIEST).indices.tolist())
             labels = _distinct([model.tokenizer.decode([token]) for token in label_ids])
         objective = AmongLabels(label_ids, np.zeros(1, np.int64))
-        logits, mass, _ = read_layers(read, streams[None, :, -1], objective)
+        logits, mass, *_ = read_layers(read, streams[None, :, -1], objective)
     chances, ids = (torch.cat(x, 1).numpy() for x in zip(*tops, strict=True))
     return PromptLens(
         model=net.name,

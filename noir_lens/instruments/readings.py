@@ -25,6 +25,8 @@ class Readings(NamedTuple):
     """The answers' share of the whole vocabulary's probability."""
     ranks: Int[Tensor, "example layer"]
     """The right answer's rank in the whole vocabulary, from 1. A list has its best member's."""
+    top_leads: Float[Tensor, "example layer"]
+    """Where the task names no rivals, the final top token's lead over all others. Otherwise 0."""
 
 
 def read_layers(
@@ -36,7 +38,11 @@ def read_layers(
         scores = own.scores(logits[..., list(own.needed)] if own.needed else logits)
         best = picked(logits, own.right_answers()).amax(-1, keepdim=True)
         mass = pooled(logits.log_softmax(-1), own.answers()).exp()
-        parts.append((scores, mass, 1 + (logits > best).count_nonzero(-1)))
+        ranks, leads = 1 + (logits > best).count_nonzero(-1), torch.zeros_like(mass)
+        if own.needed is None:
+            top = logits[-1:].argmax(-1, keepdim=True).expand(len(logits), -1, -1)
+            leads = logits.gather(-1, top)[..., 0] - logits.scatter_(-1, top, -torch.inf).amax(-1)
+        parts.append((scores, mass, ranks, leads))
     return Readings(
         *(torch.cat(part, 1).transpose(0, 1).contiguous() for part in zip(*parts, strict=True))
     )

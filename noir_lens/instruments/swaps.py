@@ -143,13 +143,19 @@ class Batch:
         return swap
 
 
+def reruns_for(nets: Sequence[Network], prompts: Prompts) -> type[Reruns]:
+    """The fast kind, if it is right for all these models."""
+    packs = all(choose_engine(net, prompts) is record_packed for net in nets)
+    return PackedReruns if packs else PlainReruns
+
+
 def swap_batches(
     net: Network, prompts: Prompts, weights: stats.Weights, site: str, denoise: bool = False
 ) -> Iterator[Batch]:
     """Batch by batch. The donors are the corrupted prompts, or the clean ones to `denoise`, or else
     the mean. Call it inside `net.evaluating()`."""
     net.check_differentiable()
-    kind = PackedReruns if choose_engine(net, prompts) is record_packed else PlainReruns
+    kind = reruns_for([net], prompts)
     recipients, others = prompts.tokens, prompts.corrupted
     if others and denoise:
         recipients, others = others, recipients

@@ -54,7 +54,7 @@ class TaskReading:
         self.probed = distinct[round_robin(task.targets[distinct], at_most, seeded(0))]
 
         self.scores = np.empty((len(task), net.n_layers, len(task.classes)), np.float32)
-        self.mass = np.empty((len(task), net.n_layers), np.float32)
+        self.mass, self.leads = np.empty((2, len(task), net.n_layers), np.float32)
         self.ranks = np.empty((len(task), net.n_layers), np.int64)
         self.streams = np.empty((len(self.probed), net.n_layers, net.d_model), np.float32)
         self.unread = set(range(len(task)))
@@ -68,7 +68,10 @@ class TaskReading:
         rows, objective = list(rows), self.prompts.objective.take(rows)
         with self.net.evaluating():
             readings = read_layers(self.lens, trace.resid, objective)
-        self.scores[rows], self.mass[rows], self.ranks[rows] = (x.numpy() for x in readings)
+        for table, values in zip(
+            (self.scores, self.mass, self.ranks, self.leads), readings, strict=True
+        ):
+            table[rows] = values.numpy()
         _, here, there = np.intersect1d(rows, self.probed, return_indices=True)
         self.streams[there] = trace.resid[here].numpy()
         self.unread -= set(rows)
@@ -99,7 +102,11 @@ class TaskReading:
                 torch.from_numpy(self.scores).transpose(0, 1)
             ).T.numpy()
             return CompletionChronometry(
-                margins=margins, probabilities=self.mass, counted=self.distinct, **facts
+                margins=margins,
+                probabilities=self.mass,
+                counted=self.distinct,
+                top_leads=None if self.task.rivals else self.leads,
+                **facts,
             )
         probe_targets = self.task.targets[self.probed]
         return Chronometry(

@@ -8,7 +8,7 @@ layers late. A tuned lens (Belrose et al. 2023) learns the translation. This one
 3. A regression hedges, so stretch each layer's forecast until it is nearest to the model's own.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from jaxtyping import Float
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from noir_lens.core.messages import NoirLensError, check_whole, progress
+from noir_lens.core.messages import NoirLensError, progress
 from noir_lens.core.result import Result
 from noir_lens.core.sampling import seeded
 from noir_lens.engine.passes import choose_engine
@@ -55,11 +55,19 @@ class TunedLens(Result, tag="tuned-lens"):
     """The KL divergence from the model's output, in nats, on passages that it was not fitted on."""
     logit_lens_kl: Float[np.ndarray, " layer"]
 
-    def logits(self, model: Any, tokens: Sequence[int]) -> Float[Tensor, "layer pos vocab"]:
+    def logits(self, model: Any, tokens: Any) -> Float[Tensor, "layer pos vocab"]:
         """The lens after every block, at each of these token ids. No BOS token is added."""
-        net, ids = as_network(model), torch.as_tensor(tokens)
-        if ids.ndim != 1 or not len(ids) or ids.is_floating_point():
-            raise NoirLensError("Expected one list of token ids; encode the text first.")
+        net, ids = (
+            as_network(model),
+            np.array(tokens.tolist() if hasattr(tokens, "tolist") else tokens),
+        )
+        context, vocabulary = model.cfg.n_ctx, len(net.embedding)
+        fits = ids.ndim == 1 and ids.dtype.kind == "i" and 0 < len(ids) <= context
+        if not (fits and ids.min() >= 0 and ids.max() < vocabulary):
+            raise NoirLensError(
+                f"Expected one list of 1 to {context:,} token ids, each below {vocabulary:,}; "
+                "encode the text first, and shorten it if need be."
+            )
         with net.evaluating():
             return reader_for(net, self)(streams_of(net, ids.tolist()))
 
@@ -90,7 +98,6 @@ def fit_lens(
         max_tokens: The most tokens to read. Passages are drawn at random from all of `texts`.
         seed: Decides which passages are drawn or written.
     """
-    check_whole("max_tokens", max_tokens, 1)
     net, rng = as_network(model), seeded(seed)
     size = 4 * 4 * net.n_layers * net.d_model**2
     check_room(size, torch.device("cpu"), "use a smaller model, or the logit lens")

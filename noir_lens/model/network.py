@@ -129,6 +129,8 @@ class Network(Steerable):
             return self.on_resid_pre(layer, on_zero_heads(by_token, units, width))
         if site == "attention":  # all that the heads write, before any norm that follows them
             return on_output(block.attn, by_token)
+        if site == "mlp" and hasattr(block, "residual_contribution_scale"):
+            return on_output(block.mlp, by_token)  # such a block skips its own hook point
         try:
             point = block.hook_mlp_out if site == "mlp" else getattr(block.attn, f"hook_{site}")
         except AttributeError:

@@ -64,7 +64,9 @@ def test_the_file_records_its_origin_and_no_example_text(saved):
     origin, versions = nl.load(saved).steering.origin, json.loads(rewritten(saved)["versions"])
     assert (origin.model, origin.seed) == ("planted", 7)
     assert (origin.format.template, origin.format.classes) == (tiny.TEMPLATE, ("bad", "good"))
-    assert versions["torch"] == torch.__version__ and versions["noir-lens"] == nl.__version__
+    assert (
+        torch.__version__.startswith(versions["torch"]) and versions["noir-lens"] == nl.__version__
+    )
     assert not any(text.encode() in saved.read_bytes() for text in tiny.task(30).texts)
 
 

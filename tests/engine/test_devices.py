@@ -2,7 +2,7 @@ import pytest
 import torch
 from devices import ForgivingTests
 
-from noir_lens.instruments.direct import _FrozenNorm
+from noir_lens.instruments.direct import FrozenNorm
 
 
 def test_a_test_may_mix_devices_and_the_package_may_not():
@@ -10,4 +10,4 @@ def test_a_test_may_mix_devices_and_the_package_may_not():
     with ForgivingTests():
         assert (here * elsewhere).is_meta
         with pytest.raises(RuntimeError, match="device"):
-            _FrozenNorm(here, False, torch.ones(1, 1)).apply(elsewhere)
+            FrozenNorm(here, here, False, torch.ones(1, 1)).apply(elsewhere)

@@ -99,6 +99,19 @@ def test_completions_that_the_model_gets_wrong_crystallize_too():
     assert half_way(rise(0 * margins, np.ones_like(margins), draws)[0]) is None
 
 
+def test_the_depth_is_the_models_own_whichever_word_is_called_the_answer():
+    model, task = tiny.model(), tiny.completions(8)
+    swapped = task.replace(answers=task.rivals, rivals=task.answers)
+    for pair in ((task, swapped), (task.replace(rivals=None), swapped.replace(rivals=None))):
+        first, second = (nl.chronometry(model, one, commitment=False).progress for one in pair)
+        np.testing.assert_allclose(first, second, atol=1e-4)
+
+
+def test_a_lead_that_only_wobbles_was_there_from_the_start():
+    leads = np.array([[1.6, 1.0, 1.2, 1.5, 1.1, 1.9, 2.1, 1.8, 1.2]])
+    assert half_way(rise(leads, np.ones_like(leads), ONE)[0]) <= 1 / 9
+
+
 def slopes_by_real_swaps(model, prompts, donors, margin):
     def run(tokens, hooks=()):
         logits = model.run_with_hooks(torch.tensor([tokens], device=DEVICE), fwd_hooks=[*hooks])

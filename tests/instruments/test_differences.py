@@ -54,3 +54,14 @@ def test_a_change_outside_the_blocks_is_said_to_be_there():
 def test_models_of_different_shapes_are_refused():
     with pytest.raises(nl.NoirLensError, match="compare their fingerprints"):
         nl.diff(tiny.model(), tiny.model(n_layer=2), tiny.task(6))
+
+
+def test_the_mlps_of_a_block_that_scales_them_and_a_hybrids_mixer_are_named():
+    for name, weight, part in [
+        ("granite", "layers.1.mlp.down_proj", "L1 MLP"),
+        ("lfm2", "layers.0.conv.out_proj", "L0 block"),
+    ]:
+        edited = tiny.huggingface(name)
+        edited.model.get_submodule(weight).weight.data *= 0.5
+        found = nl.diff(tiny.model(f"bridge-{name}"), tiny.bridge_of(edited, "b"), tiny.task(2))
+        assert found.overview()["part"].tolist() == [part]

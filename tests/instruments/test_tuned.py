@@ -58,7 +58,7 @@ def test_it_reads_the_same_once_transformer_lens_has_processed_the_weights():
 
 
 def test_without_texts_it_is_fitted_on_the_models_own_samples_and_repeats():
-    first, second = (nl.fit_lens(fitted()[0], max_tokens=2200) for _ in range(2))
+    first, second = (nl.fit_lens(fitted()[0], max_tokens=2000) for _ in range(2))
     assert torch.equal(first.weights, second.weights)
     assert first.kl.mean() < first.logit_lens_kl.mean()
 
@@ -67,5 +67,8 @@ def test_too_little_text_and_another_models_lens_are_refused():
     model, lens = fitted()
     with pytest.raises(nl.NoirLensError, match="too few"):
         nl.fit_lens(model, TEXTS[:20])
+    for tokens in ("a text", [10**6], [1] * 700, []):
+        with pytest.raises(nl.NoirLensError, match="token ids"):
+            lens.logits(model, tokens)
     with pytest.raises(nl.NoirLensError, match="other weights"):
         nl.chronometry(tiny.model(seed=1), tiny.task(4), lens=lens)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from noir_lens.core import storage
-from noir_lens.core.messages import NoirLensError, check_choice, listing
+from noir_lens.core.messages import NoirLensError, check_choice, listing, short_name
 from noir_lens.core.result import Result
 from noir_lens.experiments.fingerprints import distances
 from noir_lens.experiments.fingerprints.one_model import Fingerprint
@@ -85,8 +85,12 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
             tables.append(pd.DataFrame(keys | numbers))
         return pd.concat(tables, ignore_index=True)
 
-    def correlation(self, measure: str = "gain", task: str | None = None) -> pd.DataFrame:
-        """Spearman's rank correlation of each two models' mean profiles, over the depths."""
+    def correlation(self, measure: str | None = None, task: str | None = None) -> pd.DataFrame:
+        """Spearman's rank correlation of each two models' mean profiles, over the depths.
+
+        By default it is of the gain or, if that was not measured, of the influence.
+        """
+        measure = measure or ("gain" if "gain" in self.measures else "influence")
         check_choice("measure", measure, self.measures)
         names = list(self.fingerprints)
         means = [self._values(self._runs(name, task), measure).mean(0) for name in names]
@@ -104,7 +108,7 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         for task, pair, measure in product(self.tasks, pairs, ("crystallization", *self.measures)):
             runs = [self._runs(name, task) for name in pair]
             first, second = (self._values(some, measure).mean(0) for some in runs)
-            difference = _gap(first, second)
+            difference = distances.gap(first, second)
             noise = np.max([self._noise(some, measure) for some in runs])
             keys = {"task": task, "first": pair[0], "second": pair[1], "measure": measure}
             exceeds = None if np.isnan(noise) else difference > noise + _ROUNDING
@@ -178,10 +182,10 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         pairs, said = self.pairs().to_dict("records"), []
         ends = {"Nearest: ": pairs[0], "Farthest: ": pairs[-1]} if pairs[1:] else {"": pairs[0]}
         for which, pair in ends.items():
-            first, second, gap, noise, difference = pair.values()
+            first, second, apart, noise, difference = pair.values()
             seeds = "" if np.isnan(noise) else f", against {noise:.2f} between seeds"
-            where = "" if gap <= np.nan_to_num(noise) else f": {first} has {difference}"
-            said.append(f"{which}{first} and {second} are {gap:.2f} apart{seeds}{where}.")
+            where = "" if apart <= np.nan_to_num(noise) else f": {first} has {difference}"
+            said.append(f"{which}{first} and {second} are {apart:.2f} apart{seeds}{where}.")
         return said
 
     def _task(self, task: str | None) -> str:
@@ -202,7 +206,7 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         values, gaps = self._values(runs, measure), []
         for levels in np.transpose([(run.seed, run.template) for run in runs]):
             means = [values[levels == level].mean(0) for level in np.unique(levels)]
-            gaps += [_gap(*pair) for pair in combinations(means, 2)]
+            gaps += [distances.gap(*pair) for pair in combinations(means, 2)]
         # Depths that differ by less than a layer differ only in where the layers fall.
         floor = self.depths[0] if measure == "crystallization" else 0.0
         return max(*gaps, floor) if gaps else np.nan
@@ -236,7 +240,7 @@ def compare_fingerprints(
         raise NoirLensError(
             f"The fingerprints share no task ({theirs}); measure all on tasks of the same name."
         )
-    names = [one.model.rstrip("/").rpartition("/")[2] for one in given]
+    names = [short_name(one.model) for one in given]
     names = [f"{n} ({i})" if names.count(n) > 1 else n for i, n in enumerate(names, 1)]
     return FingerprintComparison(dict(zip(names, given, strict=True)), tasks)
 
@@ -250,7 +254,3 @@ def _loaded(source: Any) -> Fingerprint:
             "fingerprint; make one with noir_lens.fingerprint or `noir-lens fingerprint`."
         )
     return found
-
-
-def _gap(first: np.ndarray, second: np.ndarray) -> float:
-    return float(np.sqrt(np.mean((first - second) ** 2)))

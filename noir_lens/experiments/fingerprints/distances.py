@@ -19,7 +19,11 @@ Shape = Float[np.ndarray, "profile depth"]
 
 def distance(first: Sequence[Run], second: Sequence[Run]) -> float:
     """The root mean square gap between the mean profiles of two groups of runs."""
-    return float(np.sqrt(np.square(_shape(first) - _shape(second)).mean()))
+    return gap(_shape(first), _shape(second))
+
+
+def gap(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.sqrt(np.square(first - second).mean()))
 
 
 def between_seeds(runs: Sequence[Run]) -> float:

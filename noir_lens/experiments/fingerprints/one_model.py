@@ -13,11 +13,13 @@ import pandas as pd
 from noir_lens import __version__
 from noir_lens.core.messages import NoirLensError, check_choice, listing, log, progress
 from noir_lens.core.result import Result
+from noir_lens.engine.recording import check_trainable
 from noir_lens.experiments.fingerprints import distances
 from noir_lens.experiments.fingerprints.gains import MAGNITUDE, check_measurable
 from noir_lens.experiments.fingerprints.one_run import Run
 from noir_lens.experiments.fingerprints.profiles import rank_correlation
 from noir_lens.experiments.fingerprints.topology import Topology
+from noir_lens.instruments.tuned import TunedLens
 from noir_lens.plots import fingerprints as plots
 from noir_lens.readers import BUILT_IN_TEMPLATES, load_task
 from noir_lens.tasks.copies import digests
@@ -124,9 +126,11 @@ class Fingerprint(Result, tag="fingerprint"):
         runs, depth = self.runs_of(task), self.crystallization_depth(task)
         last, each = self.curves(task).iloc[-1], [run.crystallization_depth or 0 for run in runs]
         when = f"crystallizes {depth:.0%} of the way through" if depth else "does not crystallize"
-        spread = f"{min(each):.0%} to {max(each):.0%}" if all(each) else f"never in {each.count(0)}"
+        spread = (
+            f"{min(each):.0%} to {max(each):.0%}" if all(each) else f"never {each.count(0)} time(s)"
+        )
         return (
-            f"On {task} the decision {when} (of {len(runs)} runs, {spread}); the last layer's "
+            f"On {task} the decision {when} ({spread} over {len(runs)} run(s)); the last layer's "
             f"AUROC is {last['lens']:.2f} by the lens and {last['probe']:.2f} by a linear probe."
         )
 
@@ -140,6 +144,7 @@ def fingerprint(
     train_size: int = 50,
     corrections: bool = True,
     magnitude: float = MAGNITUDE,
+    lens: TunedLens | None = None,
     seed: int = 0,
 ) -> Fingerprint:
     """Measure where a model forms a decision and can be corrected, across seeds and templates.
@@ -154,9 +159,10 @@ def fingerprint(
         corrections: Whether to run Deep Noir, the relay and steering along each head too. They
             take most of the time, and `distance` does not need them.
         magnitude: That of the steering along each head, in tenths of the stream's norm.
+        lens: A tuned lens for the crystallization curves, in place of the logit lens.
         seed: The first of the seeds.
     """
-    plans = plan(tasks, templates, seeds, train_size, magnitude, seed)
+    plans = plan(tasks, templates, seeds, train_size, corrections, magnitude, seed)
     jobs, settings = [], {}
     for trains, others in plans:
         own = trains[0].format.for_model(model)
@@ -176,13 +182,16 @@ def fingerprint(
             "train_size": train_size,
             "examples": _checksum(trains),
             "magnitude": magnitude,
+            "lens": "logit" if lens is None else "tuned",
             "version": __version__,
         }
     runs = []
     with progress("Fingerprinting", len(jobs), "run") as bar:
         for train, template, run_seed in jobs:
             log.info(f"Measuring {train.name} in template {template}, with seed {run_seed}.")
-            runs.append(Run.of(model, train, template, run_seed, magnitude, corrections))
+            runs.append(
+                Run.of(model, train, template, run_seed, magnitude if corrections else None, lens)
+            )
             bar.update()
     return Fingerprint(model=runs[0].topology.model, runs=tuple(runs), settings=settings)
 
@@ -192,6 +201,7 @@ def plan(
     templates: Templates,
     seeds: int,
     train_size: int,
+    corrections: bool,
     magnitude: float,
     seed: int,
 ) -> list[tuple[list[Task], Sequence[Template] | None]]:
@@ -219,7 +229,9 @@ def plan(
         if isinstance(others, str) or any(isinstance(one, Mapping) for one in others or ()):
             others = [checked_template(others)]
         trains, _ = task.folds(train_size, seeds, seed)
-        check_measurable(trains[0], magnitude)
+        check_trainable(trains[0])
+        if corrections:
+            check_measurable(trains[0], magnitude)
         for template in others or ():
             trains[0].replace(template=template)
         plans.append((trains, others))

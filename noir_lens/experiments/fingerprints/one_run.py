@@ -13,6 +13,7 @@ from noir_lens.experiments.fingerprints.flow import Flow
 from noir_lens.experiments.fingerprints.topology import Topology
 from noir_lens.instruments.crystallization import half_way
 from noir_lens.instruments.lens import chronometry
+from noir_lens.instruments.tuned import TunedLens
 from noir_lens.methods.deep_noir import DeepNoir
 from noir_lens.methods.relay import Relay
 from noir_lens.tasks.task import Task
@@ -40,14 +41,21 @@ class Run(Saved, tag="fingerprint-run"):
 
     @classmethod
     def of(
-        cls, model: Any, train: Task, template: int, seed: int, magnitude: float, corrections: bool
+        cls,
+        model: Any,
+        train: Task,
+        template: int,
+        seed: int,
+        magnitude: float | None,
+        lens: TunedLens | None,
     ) -> "Run":
+        """Without a `magnitude` for the steering along each head, no corrections are tried."""
         recording = record(model, train, seed=seed)
-        curve, flow = chronometry(model, train, recording=recording), Flow.of(recording)
+        curve, flow = chronometry(model, train, lens=lens, recording=recording), Flow.of(recording)
         unsteered = stats.balanced_accuracy(recording.unsteered, recording.sample_targets)
         accuracies = {"unsteered": float(unsteered), "bias": _bias_accuracy(recording)}
         topology, constant = Topology.of(recording, flow), None
-        if corrections:
+        if magnitude is not None:
             constant, relayed = DeepNoir().fit(recording), Relay().fit(recording)
             accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}
             scores = constant.head_scores
