@@ -22,7 +22,7 @@ _PIECE = 2**17  # values that stay in a CPU's cache
 # HookedTransformer's biases have two axes, and a bridge keeps a joint qkv beside its three parts.
 _NOT_A_MATRIX = re.compile(r"(^|\.)(_?b_\w+$|qkv\.)")
 
-# What rounding explains, in float32 and in 16 bits. docs/models.md has the measurements.
+# What rounding explains, in float32 and in 16 bits. benchmarks/tolerances.md has the measurements.
 _LOGIT_GAP = (1e-5, 2e-2)  # as a share of the largest logit
 _SAME_MATRICES_GAP = 2e-2  # in logits
 _HEAD_GAP = (2e-2, 1e-1)  # as a share of the heads' norm

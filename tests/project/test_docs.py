@@ -13,7 +13,7 @@ from noir_lens.cli import app
 from noir_lens.core.messages import log
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[bds]*/*.md"))]  # benchmarks, docs and studies
 
 # The only command lines that are not run here.
 NOT_RUN = (
