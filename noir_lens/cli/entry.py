@@ -1,6 +1,5 @@
 """The application, and how it starts and ends."""
 
-import atexit
 import gc
 import logging
 import sys
@@ -40,10 +39,9 @@ def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    # The libraries make a million objects that live to the end. Searching those for garbage, during
-    # the imports and again at exit, would take over a second.
+    # The libraries make a million objects that live to the end. Searching those for garbage during
+    # the imports would take about a second.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     try:
         app(prog_name="noir-lens")
     except NoirLensError as error:
