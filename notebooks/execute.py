@@ -1,6 +1,6 @@
 """Run notebooks and store their outputs: python notebooks/execute.py [NOTEBOOK...]
 
-Figures are stored as PNG, which GitHub shows. Notices, progress bars and widgets are left out.
+Figures are stored as PNG, which GitHub shows. Warnings, progress bars and widgets are left out.
 """
 
 import base64
@@ -15,6 +15,7 @@ from ipykernel.kernelspec import make_ipkernel_cmd
 from nbclient import NotebookClient
 
 from noir_lens.core.storage import write_atomically
+from noir_lens.plots.theme import WIDTH
 
 NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 PLOTLY = "application/vnd.plotly.v1+json"
@@ -37,14 +38,15 @@ def executed(path: Path, settings: str = "") -> nbformat.NotebookNode:
 def stored(output: nbformat.NotebookNode) -> nbformat.NotebookNode | None:
     """An output as it is kept, if it is."""
     data = output.get("data", {})
-    if output.get("name") == "stderr" or (WIDGET in data and output.output_type == "display_data"):
+    is_bar = WIDGET in data and not data["text/plain"].startswith("Explorer")
+    if output.get("name") == "stderr" or is_bar or output.get("data") == {}:
         return None
     if PLOTLY in data:
         figure = go.Figure(data[PLOTLY]["data"], data[PLOTLY]["layout"])
         # Smaller than `save_figure` would make it, which keeps each notebook under a megabyte.
-        options = {"format": "png", "scale": 1.5}
+        options = {"format": "png", "scale": 1.5, "width": figure.layout.width or WIDTH}
         image = kaleido.calc_fig_sync(figure, options, kopts={"mathjax": False})
-        size = {"image/png": {"width": figure.layout.width}}
+        size = {"image/png": {"width": options["width"]}}
         png = {"image/png": base64.b64encode(image).decode()}
         return nbformat.v4.new_output("display_data", png, metadata=size)
     data.pop(WIDGET, None)

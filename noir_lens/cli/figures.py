@@ -20,13 +20,17 @@ def plot(
         Path | None,
         Option(help="A .html, .png, .svg or .pdf file.  [default: a page in noir-lens-out/]"),
     ] = None,
+    size: Annotated[
+        str | None, Option(help="For a paper: column (3.25 inches wide) or page (6.75).")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Draw saved results. Needs no model."""
     from noir_lens.plots.files import checked_suffix, save_figure
+    from noir_lens.plots.sizes import sized
 
     def draw(path: Path) -> Path:
-        return save_figure(_figure([nl.load(file) for file in files]), path)
+        return save_figure(sized(_figure)([nl.load(file) for file in files], size=size), path)
 
     if out:
         checked_suffix(out)

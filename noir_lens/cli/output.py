@@ -26,10 +26,24 @@ def show(
         print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
         return
     if not table.empty:
-        print(table.to_string(index=False, float_format="{:.3g}".format, na_rep="-"), end="\n\n")
+        print(
+            _names_flush_left(table).to_string(
+                index=False, float_format="{:.3g}".format, na_rep="-"
+            ),
+            end="\n\n",
+        )
     print(sentence(summary))
     for path in files.values():
         print(f"Wrote {path}")
+
+
+def _names_flush_left(table: "pd.DataFrame") -> "pd.DataFrame":
+    heading, *names = cells = [table.columns[0], *table.iloc[:, 0]]
+    if not all(isinstance(cell, str) for cell in cells):
+        return table
+    width = max(map(len, cells))
+    padded = table.assign(**{heading: [name.ljust(width) for name in names]})
+    return padded.rename(columns={heading: heading.ljust(width)})
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """How the package speaks: errors for mistakes, notices for choices, bars for waits."""
 
 import logging
+import sys
 from collections.abc import Collection, Iterable
 from importlib import import_module
 from itertools import islice
@@ -16,15 +17,45 @@ class NoirLensError(ValueError):
 
 
 def notify(message: str) -> None:
-    """Tell the user of a choice made for them. Goes to stderr unless logging says otherwise."""
-    log.warning(message)
+    """Tell the user of a choice made for them. Goes to stderr unless logging says otherwise.
+
+    A notebook would show that in a red box, like an error, so there it is printed.
+    """
+    if in_notebook() and not log.handlers and log.isEnabledFor(logging.WARNING):
+        print(message)
+    else:
+        log.warning(message)
+
+
+def in_notebook() -> bool:
+    return hasattr(sys.modules.get("IPython") and sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def progress(description: str, total: int, unit: str) -> Any:
     """A tqdm bar that shows in a terminal or notebook once the work has taken a second."""
-    from tqdm.auto import tqdm
+    return passing_bar(desc=description, total=total, unit=unit, delay=1)
 
-    return tqdm(desc=description, total=total, unit=unit, delay=1, leave=False, disable=None)
+
+def passing_bar(*args: Any, **options: Any) -> Any:
+    """A bar of plain text that leaves nothing behind. A widget would be saved as an error."""
+    from tqdm import tqdm
+
+    place = {"file": _CellLine(), "ncols": 72} if in_notebook() else {}
+    return tqdm(*args, **options | place | {"leave": False, "disable": None})
+
+
+class _CellLine:
+    """A file whose latest line is one output of the running cell, and is gone once it is blank."""
+
+    encoding = "utf-8"
+    _output: Any = None
+
+    def write(self, text: str) -> None:
+        line = {"text/plain": text.strip()} if text.strip() else {}
+        if self._output:
+            self._output.update(line, raw=True)
+        elif line:
+            self._output = import_module("IPython.display").display(line, raw=True, display_id=True)
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -22,6 +22,18 @@ from noir_lens.tasks.copies import digests
 from noir_lens.tasks.examples import Examples, check_examples
 
 _TEXT_SHOWN = 90
+_READING = (
+    "Each dot is an example, and its margin is its label's logit less its best rival's. Above zero "
+    "is right, so examples in the upper left are fixed, and those in the lower right broken."
+)
+_TABLE_STYLE = "<style>.widget-html .table :is(th, td) {padding: 0 .6em; text-align: left}</style>"
+# Once its kernel is gone, JupyterLab puts a line of error in a widget's place. This hides it.
+_NOTE = (
+    "<style>.jp-OutputArea-child:has(+ * .noir-lens-note) .jupyter-widgets.jp-OutputArea-output"
+    ':not(:has(*)) {display: none}</style><p class="noir-lens-note">To keep the steering that the '
+    "sliders are set to, take this explorer's <code>.steering</code>, which you can save, apply or "
+    "evaluate. If the sliders are missing, run this cell again.</p>"
+)
 
 Logits = Float[np.ndarray, "example label"]
 
@@ -41,7 +53,8 @@ class Sliders:
 class Explorer:
     """Shows itself in a notebook. Set `sliders[name].value` to move a slider from code.
 
-    `steering` is the one that the sliders are set to now.
+    `steering` is the one that the sliders are set to now. A positive magnitude goes the way of the
+    steering that was found, and a negative one the opposite way.
     """
 
     def __init__(
@@ -65,11 +78,22 @@ class Explorer:
         self._scope = _scope(origin.seen(self._examples, recording.prompts.tokens), len(task))
         self._plan = plan(recording, set(digests(task.texts)) == set(origin.train_digests))
 
-        self.sliders = _sliders(widgets, self._plan)
+        self._way = -1 if self._plan.magnitude < 0 else 1
+        self.sliders = _sliders(widgets, self._plan, self._way)
         labels = [self._examples.classes[target] for target in self._examples.targets]
-        self.figure = plots.margins(self._margins(recording.unsteered), labels)
-        self.status, self.table = widgets.HTML(), widgets.HTML(layout={"max_height": "20em"})
-        parts = [widgets.HBox(list(self.sliders.values())), self.status, self.figure, self.table]
+        self.figure = plots.margins(
+            self._margins(recording.unsteered), labels, self._examples.texts
+        )
+        self.status = widgets.HTML()
+        self.table = widgets.HTML(layout={"max_height": "20em", "overflow": "auto"})
+        controls = widgets.Box(list(self.sliders.values()), layout={"flex_flow": "row wrap"})
+        parts = [
+            controls,
+            self.status,
+            self.figure,
+            widgets.HTML(_READING + _TABLE_STYLE),
+            self.table,
+        ]
         self.widget = widgets.VBox(parts)
         for slider in self.sliders.values():
             slider.observe(self._redraw, "value")
@@ -87,6 +111,10 @@ class Explorer:
         table = pd.DataFrame(columns, index=self._rows)
         return table[was_right != is_right].sort_values("change", kind="stable")
 
+    def _ipython_display_(self) -> None:
+        show = import_extra("IPython.display", "notebook").display
+        show(self._repr_mimebundle_(), {"text/html": _NOTE}, raw=True)
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.widget._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
@@ -95,6 +123,7 @@ class Explorer:
 
     def _redraw(self, _change: Any = None) -> None:
         values = {name: slider.value for name, slider in self.sliders.items()}
+        values["magnitude"] *= self._way
         self.steering, setting = self._plan.dialled(**values)
         logits, top_is_label = self._recording.answers(self.steering.edit(self._recording.sample))
         self.logits: Logits = logits
@@ -116,14 +145,15 @@ class Explorer:
         return stats.margins(logits, targets, stats.counters(logits, targets))
 
 
-def _sliders(widgets: Any, plan: Sliders) -> dict[str, Any]:
+def _sliders(widgets: Any, plan: Sliders, way: int) -> dict[str, Any]:
     sliders = {
         name: widgets.SelectionSlider(options=options, value=start, description=name.capitalize())
         for name, (start, options) in plan.choices.items()
     }
-    low, high = plan.reach
-    span = {"min": low, "max": high, "step": min(0.05, (high - low) / 200) or 0.05}
-    magnitude = widgets.FloatSlider(plan.magnitude, description="Magnitude", **span)
+    start, (low, high) = abs(plan.magnitude), sorted(way * end for end in plan.reach)
+    # The slider snaps to its steps, so they are as fine as the summary's three digits.
+    span = {"min": low, "max": high, "step": 10 ** (np.floor(np.log10(start or 1)) - 2)}
+    magnitude = widgets.FloatSlider(start, description="Magnitude", readout_format=".3~r", **span)
     return sliders | {"magnitude": magnitude}
 
 

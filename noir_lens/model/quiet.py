@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from noir_lens.core.messages import passing_bar
+
 # While it builds a model, transformers changes torch's default dtype, so loads take turns.
 _turn = threading.RLock()
 
@@ -25,6 +27,7 @@ def quietly() -> Iterator[None]:
     def patient_bar(make: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() == thread:  # only in a terminal or notebook, and after a while
             kwargs = kwargs | {"delay": 3, "leave": False, "disable": None}
+            make = make if "Empty" in make.__name__ else passing_bar  # unless bars are turned off
         return users_hook(make, args, kwargs) if users_hook else make(*args, **kwargs)
 
     with _turn, ExitStack() as stack:

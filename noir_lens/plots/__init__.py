@@ -10,6 +10,7 @@ from noir_lens.plots.files import save_figure
 from noir_lens.plots.heads import head_maps, relay_reads
 from noir_lens.plots.scores import comparison, confusion, margin_spread, margins, move_margins
 from noir_lens.plots.search import layer_ranking, magnitude_search, vectors
+from noir_lens.plots.sizes import sized
 from noir_lens.plots.tokens import prompt_lens
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "prompt_lens",
     "relay_reads",
     "save_figure",
+    "sized",
     "vectors",
 ]

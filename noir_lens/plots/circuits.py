@@ -16,7 +16,7 @@ from noir_lens.plots import theme
 _HELPS = "Helps the answer (logits)"
 _MEASURES = {"effect": "Real patching", "attribution": "Attribution"}
 _MOST_ROWS = 16
-_MOST_TOKENS = 48
+_MOST_TOKENS = 40
 
 
 def patching(
@@ -69,9 +69,9 @@ def attention(
     drawn.update_layout(
         coloraxis={"colorscale": theme.SEQUENTIAL, "cmin": 0, "cmax": 1, "colorbar": bar}
     )
-    drawn.update_xaxes(_token_axis(tokens), tickangle=-90, mirror=True)
+    drawn.update_xaxes(_token_axis(tokens, _MOST_TOKENS // cols), tickangle=-90, mirror=True)
     return drawn.update_yaxes(
-        _token_axis(tokens), autorange="reversed", showgrid=False, mirror=True
+        _token_axis(tokens, side // 13), autorange="reversed", showgrid=False, mirror=True
     )
 
 
@@ -104,7 +104,6 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
         customdata=table["part"],
         mode="markers+text",
         textposition=np.where(table["effect"] > 0, "middle left", "middle right"),
-        textfont_size=10,
         marker={"color": theme.INK, "size": 5, "opacity": 0.7},
         hovertemplate="%{customdata}: %{x:.3g} patched, %{y:.3g} attributed<extra></extra>",
         row=1,
@@ -161,7 +160,7 @@ def _bars(table: pd.DataFrame, titles: tuple[str, str], tokens: Sequence[str] | 
         errors = (
             {"array": 1.96 * table["error"], "color": theme.GREY} if measure == "effect" else None
         )
-        hover = f"{name}: %{{y:.3g}} logits<extra></extra>"
+        hover = f"%{{x}}: %{{y:.3g}} logits<extra>{name}</extra>"
         drawn.add_bar(y=table[measure], name=name, error_y=errors, hovertemplate=hover)
     if tokens:
         drawn.update_xaxes(_token_axis(tokens), tickangle=-90)
@@ -178,7 +177,7 @@ def _token_axis(tokens: Sequence[str], most: int = _MOST_TOKENS) -> dict[str, ob
     """Names every token if they fit, and else every few, counted back from the last."""
     places = list(range(len(tokens) - 1, -1, -math.ceil(len(tokens) / most)))
     names = [theme.token(tokens[place], 14) for place in places]
-    return {"tickvals": places, "ticktext": names, "tickfont": {"size": 10}, "ticks": ""}
+    return {"tickvals": places, "ticktext": names, "ticks": ""}
 
 
 def _reach(table: pd.DataFrame) -> float:

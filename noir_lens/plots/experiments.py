@@ -26,8 +26,9 @@ def gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
     """Each `method`'s `gain`, from `low` to `high`."""
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=150 + 30 * len(table))
     colours = [row_colour(method, looks) for method in table["method"]]
-    drawn.add_trace(_gain_points(table, table["method"].map(escaped), colours, showlegend=False))
-    return _gain_axes(drawn)
+    names = table["method"].map(escaped)
+    drawn.add_trace(_gain_points(table, names, colours, name="", showlegend=False))
+    return _gain_axes(drawn, names)
 
 
 def study_gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
@@ -42,7 +43,7 @@ def study_gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
             _gain_points(rows, names[rows.index], row_colour(str(method), looks), name=method)
         )
     drawn.update_layout(scattermode="group", scattergap=0.4, margin_b=80)
-    return _gain_axes(drawn).update_yaxes(categoryarray=names.unique())
+    return _gain_axes(drawn, names)
 
 
 def washout(table: pd.DataFrame) -> go.Figure:
@@ -64,7 +65,8 @@ def washout(table: pd.DataFrame) -> go.Figure:
     for panel, column, name, shade, dash in lines:
         line = {"color": shade, "dash": dash}
         trace = go.Scatter(x=100 * table["size"], y=table[column], name=name, line=line)
-        drawn.add_trace(trace.update(mode="lines+markers"), 1, panel)
+        hover = f"update of %{{x:.3g}}%: %{{y:.3g}} {'logits' if panel == 1 else 'times weaker'}"
+        drawn.add_trace(trace.update(mode="lines+markers", hovertemplate=hover), 1, panel)
     drawn.update_xaxes(title="Update (% of the weight's norm)", type="log", dtick=1)
     drawn.update_yaxes(type="log", dtick=1)
     drawn.update_yaxes(title="Shift of the margin (logits)", col=1)
@@ -98,8 +100,9 @@ def vulnerability(table: pd.DataFrame, looks: Looks) -> go.Figure:
             thin = {"mode": "lines", "line": line | {"color": shade}, "name": name}
             drawn.add_scatter(x=rows["scale"], y=rows[column], **thin, row=1, col=1)
         trade = {"x": rows["vulnerability"], "y": 100 * rows["accuracy"], "mode": "markers"}
-        hover = [f"{scale:g} times the magnitude" for scale in rows["scale"]]
-        drawn.add_scatter(**trade, **style, hovertext=hover, showlegend=False, row=1, col=2)
+        drawn.add_scatter(**trade, **style, showlegend=False, row=1, col=2)
+    drawn.update_traces(hovertemplate="V = %{y:.2f} at %{x:g} times the magnitude", col=1)
+    drawn.update_traces(hovertemplate="balanced accuracy %{y:.1f}% at V = %{x:.2f}", col=2)
     drawn.update_xaxes(title="Multiple of the chosen magnitude", col=1)
     drawn.update_yaxes(title="V", range=[-0.04, 1.04], col=1)
     drawn.update_xaxes(title="V", range=[-0.04, 1.04], col=2)
@@ -113,9 +116,10 @@ def _gain_points(
     margin = {"array": 100 * (table["high"] - table["gain"]), "color": GREY, "thickness": 1.2}
     marker = {"color": colours, "size": 9}
     points = {"x": 100 * table["gain"], "y": names, "orientation": "h", "mode": "markers"}
-    return go.Scatter(**points, marker=marker, error_x=margin, **style)
+    hover = "%{y}: a gain of %{x:.1f} points"
+    return go.Scatter(**points, marker=marker, error_x=margin, hovertemplate=hover, **style)
 
 
-def _gain_axes(drawn: go.Figure) -> go.Figure:
+def _gain_axes(drawn: go.Figure, names: pd.Series) -> go.Figure:
     drawn.update_xaxes(title=_GAIN, zeroline=True, zerolinecolor=GREY)
-    return drawn.update_yaxes(type="category", autorange="reversed")
+    return drawn.update_yaxes(type="category", categoryarray=names.unique(), autorange="reversed")

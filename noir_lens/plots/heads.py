@@ -29,6 +29,9 @@ def head_maps(
         "How much each head helps the right answer",
         f"Attribution compares the head's output with that from {donor}."
         + " The chosen heads are outlined." * bool(chosen),
+        reading="Each cell is one attention head. Blue heads help the right answer, and orange "
+        "ones work against it. The first map counts a head's effect through all later layers, the "
+        "second only what it writes straight to the output, and the third only its harmful part.",
         panels=["By every path: attribution", "By the direct path", "Its part against the answer"],
         height=theme.map_height(len(attribution)),
         horizontal_spacing=0.115,
@@ -46,6 +49,8 @@ def relay_reads(reads: pd.DataFrame, n_layers: int, n_heads: int) -> go.Figure:
     drawn = theme.figure(
         "The heads that the relay reads",
         "The label is decodable from these heads, which does not show that the model uses them.",
+        reading="Each cell is one attention head, read at the part of the prompt that its panel "
+        "names. The darker it is, the more the steering relies on it.",
         panels=list(_VIEW_TITLES.values()),
         height=theme.map_height(n_layers),
         horizontal_spacing=0.03,

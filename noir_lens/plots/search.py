@@ -12,13 +12,21 @@ from noir_lens.plots import theme
 
 _PANELS_PER_ROW = 5
 _PANEL_HEIGHT, _PANEL_GAP = 210, 60
+_TRIAL = "balanced accuracy %{y:.1f}% at magnitude %{x:.3g}"
 
 
 def layer_ranking(table: pd.DataFrame, top: int) -> go.Figure:
     """Each `layer`'s `score`, as its `lens_part` and `head_part`. The `top` few are numbered."""
-    drawn = theme.figure("Layer ranking", "Each part is scaled over the layers, then weighted.")
+    drawn = theme.figure(
+        "Layer ranking",
+        "Each part is scaled over the layers, then weighted.",
+        reading="A tall bar marks a promising layer to steer, and the numbered ones were searched. "
+        "The lens gap is how strongly the layer favours one label, and the adversarial-head "
+        "strength how hard its attention heads push against the right one.",
+    )
     for part, name in (("lens_part", "Lens gap"), ("head_part", "Adversarial-head strength")):
-        drawn.add_bar(x=table["layer"], y=table[part], name=name)
+        hover = "layer %{x}: adds %{y:.2f} to the score"
+        drawn.add_bar(x=table["layer"], y=table[part], name=name, hovertemplate=hover)
     for rank, row in enumerate(table.nlargest(top, "score").itertuples(), 1):
         drawn.add_annotation(text=f"#{rank}", x=row.layer, y=row.score, yshift=9, showarrow=False)
     drawn.update_xaxes(theme.counting_axis("Layer", len(table), 32))
@@ -39,6 +47,9 @@ def magnitude_search(trials: pd.DataFrame) -> go.Figure:
         "The magnitude search",
         "Every trial, on the train examples. Solid lines go towards a class's mean and dotted "
         f"lines away. The grey line is unsteered, {unsteered:.1f}%.",
+        reading="Each point is one steering that was tried: a vector made from a few heads of "
+        "one layer, added at some strength (its magnitude). A star marks the one that was kept. "
+        "These are the examples that it was fitted on, so they flatter it.",
         panels=[prefix.format(*key) for key in panels],
         rows=rows,
         cols=cols,
@@ -59,7 +70,7 @@ def magnitude_search(trials: pd.DataFrame) -> go.Figure:
     for trace in drawn.data:
         trace.showlegend = trace.name not in named
         named.add(trace.name)
-    ticks = [0.01, 0.1, 0.5, 2, 7, 20]
+    ticks = [0.01, 0.1, 1, 10]
     drawn.update_xaxes(type="log", matches="x", tickvals=ticks, tickangle=0)
     middle = (len(panels) - 1) % cols // 2 + 1 if panels else 1
     drawn.update_xaxes(title="Magnitude (tenths of the stream's norm)", row=rows, col=middle)
@@ -68,9 +79,15 @@ def magnitude_search(trials: pd.DataFrame) -> go.Figure:
 
 def vectors(by_hook: Mapping[str, Float[np.ndarray, " d_model"]]) -> go.Figure:
     """The coordinates of each vector that a steering adds."""
-    drawn = theme.figure("What the steering adds to the residual stream", height=340)
+    drawn = theme.figure(
+        "What the steering adds to the residual stream",
+        height=340,
+        reading="The line is the added vector, number by number. A few spikes mean that it moves "
+        "only a few coordinates of the model's internal state.",
+    )
     for hook, vector in by_hook.items():
         drawn.add_scatter(y=vector, name=theme.escaped(hook), mode="lines", line_width=1)
+    drawn.update_traces(hovertemplate="coordinate %{x}: adds %{y:.3g}")
     drawn.update_xaxes(title="Coordinate of the residual stream")
     return drawn.update_yaxes(title="Added (units of the stream)").update_layout(showlegend=True)
 
@@ -87,7 +104,7 @@ def _trial_line(line: pd.DataFrame, colour: str) -> go.Scatter:
         mode="lines+markers",
         line={"color": colour, "width": 1.3, "dash": "solid" if first["sign"] > 0 else "dot"},
         marker={"size": 4},
-        hovertemplate=f"%{{y:.1f}}% at %{{x:.3g}}<extra>{_direction(first)}</extra>",
+        hovertemplate=f"{_TRIAL}<extra>{_direction(first)}</extra>",
     )
 
 
@@ -97,6 +114,7 @@ def _chosen_star(trial: pd.Series) -> go.Scatter:
         y=[100 * trial["balanced_accuracy"]],
         name=f"Chosen: {_direction(trial)}, magnitude {trial['magnitude']:.3g}",
         mode="markers",
+        hovertemplate=f"{_TRIAL}<extra>chosen</extra>",
         marker={"symbol": "star", "size": 14, "color": theme.ORANGE}
         | {"line": {"color": theme.INK, "width": 1}},
     )

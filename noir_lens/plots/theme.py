@@ -1,6 +1,7 @@
 """The look that all figures share. It is set on each figure, never as plotly's default."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from jaxtyping import Float
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
+from noir_lens.plots.text import height_of, wrapped
+
 WIDTH = 830
-"""In pixels: the width of a README, and about that of a paper's page."""
+"""In pixels: that of a README, and of an image made from a figure that sets no width."""
+_NARROWEST = 500  # a notebook's output in a window of 900 pixels, beside the file browser
 
 # Okabe and Ito's colours, which stay distinct under colour blindness, less their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -22,6 +26,8 @@ PALE = ("#FFFFFF", SKY)
 """For cells with text on them."""
 DIVERGING = ("#7F3400", "#EE9A5A", "#FFFFFF", "#6FB1DC", "#033F66")
 FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
+FONT_SIZE = 12
+"""No text sets a size of its own, so that all of it follows the figure's font."""
 
 _AXIS = {
     "automargin": True,
@@ -31,19 +37,19 @@ _AXIS = {
     "tickcolor": GREY,
     "ticklen": 4,
     "ticks": "outside",
-    "title": {"font": {"size": 13}, "standoff": 8},
+    "title": {"standoff": 6},
     "zeroline": False,
 }
 _LAYOUT = {
     "colorway": COLOURS,
-    "font": {"color": INK, "family": FONT, "size": 12},
+    "font": {"color": INK, "family": FONT, "size": FONT_SIZE},
     "hoverlabel": {"namelength": -1},
     "legend": {"orientation": "h", "x": 0.5, "xanchor": "center"}
     | {"y": 0.01, "yanchor": "bottom", "yref": "container"},
     "paper_bgcolor": "white",
     "plot_bgcolor": "white",
-    "title": {"font": {"size": 16}, "subtitle": {"font": {"color": GREY, "size": 12}}}
-    | {"x": 0.015, "xanchor": "left", "y": 1, "yanchor": "top", "pad": {"t": 12}},
+    "title": {"subtitle": {"font": {"color": GREY}}}
+    | {"x": 0.015, "xanchor": "left", "y": 1, "yanchor": "top"},
     "xaxis": _AXIS | {"showgrid": False},
     "yaxis": _AXIS,
 }
@@ -58,8 +64,8 @@ def escaped(text: object, most: int = 40) -> str:
 
 
 def token(text: str, most: int = 40) -> str:
-    """A token, with a dot for each space."""
-    return escaped(text.replace(" ", "·"), most)
+    """A token, with a dot for each space. Part of a character, which has no glyph, is "[byte]"."""
+    return escaped(re.sub("\ufffd+", "[byte]", text.replace(" ", "·")), most)
 
 
 def map_height(rows: int) -> int:
@@ -74,22 +80,37 @@ def figure(
     panels: Sequence[str] = (),
     rows: int = 1,
     height: int = 380,
+    reading: str = "",
     **grid: Any,
 ) -> go.Figure:
     """An empty figure in the theme, with a subplot for each title in `panels`, row by row.
 
-    `grid` goes to plotly's `make_subplots`. Put any text of a user's through `escaped` first.
+    It fills the width of its container. `reading` says how to read it, and is its caption in a
+    page. `grid` goes to plotly's `make_subplots`. Put any text of a user's through `escaped` first.
     """
     grid.setdefault("cols", math.ceil(max(len(panels), 1) / rows))
-    drawn = make_subplots(rows=rows, subplot_titles=list(panels), **grid)
-    top = 46 + 24 * bool(subtitle) + 24 * any(panels)
-    return drawn.update_annotations(font_size=13, yshift=4).update_layout(
+    names = [wrapped(name, (_NARROWEST - 50) / grid["cols"], FONT_SIZE) for name in panels]
+    drawn = make_subplots(rows=rows, subplot_titles=names, **grid)
+    drawn.update_annotations(font={"size": None, "weight": "bold"}, yshift=3).update_layout(
         template={"layout": _LAYOUT},
         title={"text": title, "subtitle": {"text": subtitle}},
-        width=WIDTH,
-        height=height,
-        margin={"l": 62, "r": 20, "t": top, "b": 52},
+        meta={"reading": reading},
     )
+    top = wrap_heading(drawn, _NARROWEST, FONT_SIZE) + FONT_SIZE
+    top += max((height_of(name, FONT_SIZE) for name in names), default=0)
+    unwrapped = 46 + 24 * bool(subtitle) + 24 * any(panels)  # what `height` allows for
+    margin = {"l": 62, "r": 20, "t": top, "b": 52}
+    return drawn.update_layout(height=round(height + top - unwrapped), margin=margin)
+
+
+def wrap_heading(drawn: go.Figure, width: int, font: float) -> float:
+    """Wrap the title and subtitle to a width, and return their height in pixels."""
+    title, large = drawn.layout.title, 1.4 * font  # plotly's own multiple
+    title.text = wrapped(title.text, width, large)
+    title.subtitle.text = wrapped(title.subtitle.text, 1.05 * width, font)
+    # Plotly hangs a title of one line from its top, and one of several from the first's baseline.
+    title.pad.t = font + 0.7 * large * ("<br>" in title.text)
+    return 1.3 * font + height_of(title.text, large) + height_of(title.subtitle.text, font)
 
 
 class Look(NamedTuple):

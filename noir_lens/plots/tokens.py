@@ -1,5 +1,7 @@
 """One prompt under the logit lens."""
 
+from math import ceil
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -9,7 +11,7 @@ from noir_lens.plots import theme
 from noir_lens.plots.curves import mark_layer, when
 
 _CURVE_HEIGHT, _GAP, _ROW_HEIGHT, _FRAME_HEIGHT = 150, 86, 17, 190
-_CHARACTERS_ACROSS = 100
+_ACROSS, _MOST_GRIDS, _CHARACTERS = 10, 8, 8
 
 
 def prompt_lens(
@@ -22,42 +24,47 @@ def prompt_lens(
 ) -> go.Figure:
     """Each label's probability by layer, above a grid of the top token by layer and position.
 
-    `prompt` holds the token at each position of the grid, and is indexed by position.
+    `prompt` holds the token at each position of the grid, and is indexed by position. A long
+    prompt goes on in further grids, and one of over 80 positions shows its tokens only on hover.
     """
-    n_layers = len(probabilities)
-    heights = [_CURVE_HEIGHT, max(_ROW_HEIGHT * n_layers, 150)]
+    n_layers, across = len(probabilities), max(_ACROSS, ceil(len(prompt) / _MOST_GRIDS))
+    parts = [slice(start, start + across) for start in range(0, len(prompt), across)]
+    heights = [_CURVE_HEIGHT] + [max(_ROW_HEIGHT * n_layers, 100)] * len(parts)
+    inner = sum(heights) + _GAP * len(parts)
     drawn = theme.figure(
         f"The answer {when(layer)}",
         f"The logit lens on {theme.escaped(name, 64)}, for one prompt.",
         panels=["The labels, at the last position", "The likeliest next token (· is a space)"],
-        rows=2,
-        height=sum(heights) + _GAP + _FRAME_HEIGHT,
+        rows=len(heights),
+        height=inner + _FRAME_HEIGHT,
         row_heights=heights,
-        vertical_spacing=_GAP / (sum(heights) + _GAP),
+        vertical_spacing=_GAP / inner,
     )
     for label, values in probabilities.items():
         drawn.add_scatter(y=values, name=f"Label: {theme.escaped(label, 20)}", mode="lines+markers")
+    drawn.update_traces(hovertemplate="layer %{x}: probability %{y:.3f}")
     if layer is not None:
         mark_layer(drawn, layer, row=1, col=1)
-    drawn.update_xaxes(theme.counting_axis("Layer", n_layers, 32), row=1)
+    drawn.update_xaxes(theme.counting_axis("Layer", n_layers, 16), row=1)
     drawn.update_yaxes(title="P, among the labels", range=[-0.05, 1.05], row=1)
 
-    room = max(_CHARACTERS_ACROSS // len(prompt), 4)
-    drawn.add_heatmap(
-        z=top_probabilities,
-        text=top_tokens.map(theme.token, most=room).to_numpy(),
-        customdata=top_tokens.map(theme.token, most=80).to_numpy(),
-        texttemplate="%{text}",
-        textfont={"color": theme.INK, "size": 11},
-        hovertemplate="layer %{y}: %{customdata}, P = %{z:.3f}<extra></extra>",
-        colorscale=theme.PALE,
-        zmin=0,
-        zmax=1,
-        colorbar=theme.colour_bar(drawn, "Its probability", row=2),
-        row=2,
-        col=1,
-    )
-    ticks = [f"{theme.token(token, room)}<br>{position}" for position, token in prompt.items()]
-    drawn.update_xaxes(theme.named_axis("The prompt's token and position", ticks), row=2)
-    drawn.update_yaxes(theme.counting_axis("Layer", n_layers, 48), showgrid=False, row=2)
-    return drawn.update_xaxes(tickangle=0, tickfont_size=11, row=2)
+    for row, part in enumerate(parts, 2):
+        drawn.add_heatmap(
+            z=top_probabilities[:, part],
+            text=top_tokens.iloc[:, part].map(theme.token, most=_CHARACTERS).to_numpy(),
+            customdata=top_tokens.iloc[:, part].map(theme.token, most=80).to_numpy(),
+            texttemplate="%{text}" if across == _ACROSS else None,
+            textfont={"color": theme.INK},
+            hovertemplate="layer %{y}: %{customdata}, probability %{z:.3f}<extra></extra>",
+            coloraxis="coloraxis",
+            row=row,
+            col=1,
+        )
+        ticks = [f"{theme.token(x, _CHARACTERS)}<br>{i}" for i, x in prompt.iloc[part].items()]
+        step, end = ceil(across / _ACROSS), min(across, len(prompt)) - 0.5
+        named = {"tickvals": list(range(0, len(ticks), step)), "ticktext": ticks[::step]}
+        drawn.update_xaxes(named, range=[-0.5, end], autotickangles=[0, -45], row=row)
+        drawn.update_yaxes(theme.counting_axis("Layer", n_layers, 48), showgrid=False, row=row)
+    bar = theme.colour_bar(drawn, "Its probability", row=2)
+    drawn.update_layout(coloraxis={"colorscale": theme.PALE, "cmin": 0, "cmax": 1, "colorbar": bar})
+    return drawn.update_xaxes(title="The prompt's token and position", row=len(heights))
