@@ -12,7 +12,8 @@ FAULTS = """() => [...document.querySelectorAll('.js-plotly-plot')].map(plot => 
     .map(text => [text.textContent, text.getBoundingClientRect(), text.getAttribute('transform')])
     .filter(([, box]) => box.width);
   texts.forEach(([name, a, turned], i) => {
-    const out = [frame.left - a.left, a.right - frame.right, frame.top - a.top, a.bottom - frame.bottom];
+    const out = [frame.left - a.left, a.right - frame.right,
+                 frame.top - a.top, a.bottom - frame.bottom];
     if (Math.max(...out) > 1) faults.push(`cut off: ${name}`);
     if (/rotate\\(-?(30|45)/.test(turned)) return;  // the boxes of slanted texts always overlap
     for (const [other, b] of texts.slice(i + 1))

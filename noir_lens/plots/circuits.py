@@ -16,7 +16,7 @@ from noir_lens.plots import theme
 _HELPS = "Helps the answer (logits)"
 _MEASURES = {"effect": "Real patching", "attribution": "Attribution"}
 _MOST_ROWS = 16
-_MOST_TOKENS = 40
+_MOST_TOKENS = 30  # as many as a narrow window holds across
 
 
 def patching(
@@ -41,8 +41,8 @@ def attention(
     model: str,
 ) -> go.Figure:
     """A panel for each head, with a row for each token that attends."""
-    cols = min(len(names), 3 if len(tokens) <= 20 else 1 if len(tokens) > 32 else 2)
-    rows, side = math.ceil(len(names) / cols), min(680 // cols, 30 * len(tokens) + 60, 560)
+    cols = min(len(names), 3, max(_MOST_TOKENS // len(tokens), 1))
+    rows, side = math.ceil(len(names) / cols), min(680 // cols, 18 * len(tokens) + 60, 560)
     drawn = theme.figure(
         "What each head attends to",
         f"{theme.escaped(model, 64)}. Each row is a token, and shades the tokens that it reads.",
@@ -69,7 +69,7 @@ def attention(
     drawn.update_layout(
         coloraxis={"colorscale": theme.SEQUENTIAL, "cmin": 0, "cmax": 1, "colorbar": bar}
     )
-    drawn.update_xaxes(_token_axis(tokens, _MOST_TOKENS // cols), tickangle=-90, mirror=True)
+    drawn.update_xaxes(_token_axis(tokens), tickangle=-90, mirror=True)
     return drawn.update_yaxes(
         _token_axis(tokens, side // 13), autorange="reversed", showgrid=False, mirror=True
     )
@@ -83,9 +83,9 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
         height=theme.map_height(len(grids["effect"])),
         horizontal_spacing=0.07,
     )
-    drawn.update_xaxes(domain=[0, 0.27], col=1).update_xaxes(domain=[0.31, 0.58], col=2)
-    drawn.update_xaxes(domain=[0.75, 1], col=3)
-    for annotation, middle in zip(drawn.layout.annotations, (0.135, 0.445, 0.875), strict=True):
+    drawn.update_xaxes(domain=[0, 0.26], col=1).update_xaxes(domain=[0.28, 0.54], col=2)
+    drawn.update_xaxes(domain=[0.77, 1], col=3)
+    for annotation, middle in zip(drawn.layout.annotations, (0.13, 0.41, 0.885), strict=True):
         annotation.x = middle
     reach = _reach(table)
     for col, grid in enumerate(grids.values(), 1):
@@ -93,6 +93,7 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
             drawn, grid, _HELPS, signed=True, col=col, zmin=-reach, zmax=reach, showscale=col == 2
         )
     drawn.update_yaxes(title=None, showticklabels=False, col=2)
+    drawn.data[1].colorbar.title = {"text": "logits", "side": "top"}
 
     line = {"mode": "lines", "line": {"color": theme.GRID}, "hoverinfo": "skip"}
     drawn.add_scatter(x=[-reach, reach], y=[-reach, reach], **line, row=1, col=3)
@@ -124,27 +125,30 @@ def _by_position(table: pd.DataFrame, titles: tuple[str, str], tokens: Sequence[
                 parts, table["effect"].abs().groupby(table["part"]).max().nlargest(_MOST_ROWS).index
             )
         ]
-    height = theme.map_height(len(parts)) + 50
+    stacked = 2 * len(tokens) > _MOST_TOKENS
+    height = (1 + stacked) * (theme.map_height(len(parts)) - 70) + 120
     drawn = theme.figure(
         *titles,
         panels=list(_MEASURES.values()),
+        rows=1 + stacked,
         height=height,
         shared_yaxes=True,
         horizontal_spacing=0.03,
+        vertical_spacing=120 / (height - 120),
     )
     reach, shown = _reach(table), [theme.token(token) for token in tokens]
-    for col, measure in enumerate(_MEASURES, 1):
+    places = [{"row": 1, "col": 1}, {"row": 1 + stacked, "col": 2 - stacked}]
+    for place, measure in zip(places, _MEASURES, strict=True):
         drawn.add_heatmap(
             z=table.pivot(index="part", columns="position", values=measure).loc[parts].to_numpy(),
             customdata=[[f"{part} at {token}" for token in shown] for part in parts],
             coloraxis="coloraxis",
             hovertemplate="%{customdata}: %{z:.3g} logits<extra></extra>",
-            row=1,
-            col=col,
+            **place,
         )
     scale = {"colorscale": theme.DIVERGING, "cmin": -reach, "cmax": reach}
-    drawn.update_layout(coloraxis=scale | {"colorbar": theme.colour_bar(drawn, _HELPS, col=2)})
-    drawn.update_xaxes(_token_axis(tokens, _MOST_TOKENS // 2), tickangle=-90, mirror=True)
+    drawn.update_layout(coloraxis=scale | {"colorbar": theme.colour_bar(drawn, _HELPS, **place)})
+    drawn.update_xaxes(_token_axis(tokens), tickangle=-90, mirror=True)
     rows = (
         theme.named_axis("Head", parts.tolist())
         if "head" in table

@@ -44,7 +44,7 @@ def comparison(table: pd.DataFrame, chance: float, looks: theme.Looks) -> go.Fig
             text=[f"{score:.1f}"],
             textposition="top center",
             cliponaxis=False,
-            hovertemplate=f"balanced accuracy {score:.1f}% ({low:.1f} to {high:.1f})<extra></extra>",
+            hovertemplate=f"balanced accuracy {score:.1f}%<extra>{low:.1f} to {high:.1f}</extra>",
         )
     drawn.add_vline(100 * chance, line={"color": theme.GREY, "dash": "dot", "width": 1})
     drawn.add_annotation(text="chance", x=100 * chance, y=-0.9, xanchor="left", showarrow=False)

@@ -15,13 +15,14 @@ import plotly.graph_objects as go
 
 from noir_lens.core.messages import check_choice
 from noir_lens.plots import theme
-from noir_lens.plots.text import LINE, cut, height_of, width_of, wrapped
+from noir_lens.plots.text import cut, height_of, width_of, wrapped
 
 PIXELS_PER_INCH = 96
 WIDTHS = {"column": 312, "page": 648}
 """In pixels: 3.25 and 6.75 inches."""
 _PAPER_FONT = 7 * PIXELS_PER_INCH / 72
 _AXIS_TITLE = 1.2  # plotly's own multiple of the font's size
+_TIGHT = 1.15  # the least distance between ticks' names, likewise
 _SIZE = """`size` is None to fill the window, or "column" or "page" for a paper: 3.25 or 6.75 inches
 wide in 7-point type, with panels stacked and titles wrapped to fit."""
 
@@ -111,11 +112,12 @@ def _lines(rows: list[list[_Panel]], width: int, font: float) -> list[list[_Pane
     count = max(map(len, rows))
     # Panels without titles are known by their column, so such columns stay whole, if narrow.
     by_column = len(rows) > 1 and not all(one.titles for row in rows for one in row)
+    narrowest = 5.5 if by_column else 8 if sum(map(len, rows)) > 3 else 11
     for across in (ceil(count / parts) for parts in range(1, count + 1)):
         starts = [(i, row) for row in rows for i in range(0, len(row), across)]
         starts.sort(key=lambda start: start[0] * by_column)
         lines = [row[i : i + across] for i, row in starts]
-        if _across(lines, width, font)[2] >= (5.5 if by_column else 11) * font:
+        if _across(lines, width, font)[2] >= narrowest * font:
             break
     for line, (_, row) in zip(lines, starts, strict=True):
         line[0].y.title.text = line[0].y.title.text or row[0].y.title.text
@@ -123,7 +125,7 @@ def _lines(rows: list[list[_Panel]], width: int, font: float) -> list[list[_Pane
         shared = next(filter(None, (one.x.title.text for one in row)), None)
         for panel in line if len(row) > across else ():
             panel.x.title.text = panel.x.title.text or shared
-            panel.height = min(panel.height, max(12, LINE * len(_names(panel.y))) * font)
+            panel.height = min(panel.height, max(12, _TIGHT * len(_names(panel.y))) * font)
     return lines
 
 
@@ -164,12 +166,14 @@ def _fit_axes(drawn: go.Figure, panel: _Panel, room: float, font: float) -> floa
     if x.ticktext and (x.tickangle or widest * len(x.ticktext) > room):
         x.update(tickangle=-90, ticktext=[name.replace("<br>", " ") for name in x.ticktext])
     below = max((width_of if x.tickangle else height_of)(name, font) for name in _names(x) or "0")
-    _thin(x, room / (LINE * font if x.tickangle else widest + font * (not x.ticktext)))
-    _thin(panel.y, max(panel.height / font / LINE, len(_names(panel.y))))
+    _thin(x, room / (_TIGHT * font if x.tickangle else widest + font * (not x.ticktext)))
+    _thin(panel.y, max(panel.height / font / _TIGHT, len(_names(panel.y))))
     for cells in drawn.select_traces({"type": "heatmap", "xaxis": panel.y.anchor}):
         if cells.texttemplate and cells.text is not None:
             cell = room / np.shape(cells.text)[1]
-            cells.text = [[cut(text, cell, font) for text in row] for row in cells.text]
+            small = min(font, cell / 2.7)  # five characters fit
+            cells.text = [[cut(text, cell, small) for text in row] for row in cells.text]
+            cells.textfont.size = max(small, 1) if small < font else None
     return below + height_of(x.title.text, size) + 1.5 * font
 
 

@@ -2,8 +2,7 @@
 
 import re
 
-LINE = 1.3
-"""Plotly's line height, as a multiple of the font's size."""
+_LINE = 1.3  # plotly's line height, as a multiple of the font's size
 _LETTER = 0.53  # likewise, a generous mean width
 _CHARACTER = r"(?>(?:<\w+>)*(?:&#\d+;|.)(?:</\w+>)*)"
 
@@ -13,7 +12,7 @@ def width_of(text: str, font: float) -> float:
 
 
 def height_of(text: str | None, font: float) -> float:
-    return LINE * font * (text.count("<br>") + 1) if text else 0.0
+    return _LINE * font * (text.count("<br>") + 1) if text else 0.0
 
 
 def wrapped(text: str | None, room: float, font: float) -> str:

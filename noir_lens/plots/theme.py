@@ -108,9 +108,10 @@ def wrap_heading(drawn: go.Figure, width: int, font: float) -> float:
     title, large = drawn.layout.title, 1.4 * font  # plotly's own multiple
     title.text = wrapped(title.text, width, large)
     title.subtitle.text = wrapped(title.subtitle.text, 1.05 * width, font)
-    # Plotly hangs a title of one line from its top, and one of several from the first's baseline.
+    # Plotly sets a text of one line 0.7 of its size lower than the first line of a longer one.
     title.pad.t = font + 0.7 * large * ("<br>" in title.text)
-    return 1.3 * font + height_of(title.text, large) + height_of(title.subtitle.text, font)
+    below = height_of(title.subtitle.text, font)
+    return 1.3 * font + height_of(title.text, large) + (below and max(below, 2 * font))
 
 
 class Look(NamedTuple):

@@ -1,5 +1,7 @@
 """One prompt under the logit lens."""
 
+import html
+import re
 from math import ceil
 
 import numpy as np
@@ -33,8 +35,8 @@ def prompt_lens(
     inner = sum(heights) + _GAP * len(parts)
     drawn = theme.figure(
         f"The answer {when(layer)}",
-        f"The logit lens on {theme.escaped(name, 64)}, for one prompt.",
-        panels=["The labels, at the last position", "The likeliest next token (· is a space)"],
+        f"The logit lens on {theme.escaped(name, 64)}, for one prompt. A dot stands for a space.",
+        panels=["The labels, at the last position", "The likeliest next token and its probability"],
         rows=len(heights),
         height=inner + _FRAME_HEIGHT,
         row_heights=heights,
@@ -51,7 +53,7 @@ def prompt_lens(
     for row, part in enumerate(parts, 2):
         drawn.add_heatmap(
             z=top_probabilities[:, part],
-            text=top_tokens.iloc[:, part].map(theme.token, most=_CHARACTERS).to_numpy(),
+            text=top_tokens.iloc[:, part].map(_cell).to_numpy(),
             customdata=top_tokens.iloc[:, part].map(theme.token, most=80).to_numpy(),
             texttemplate="%{text}" if across == _ACROSS else None,
             textfont={"color": theme.INK},
@@ -65,6 +67,12 @@ def prompt_lens(
         named = {"tickvals": list(range(0, len(ticks), step)), "ticktext": ticks[::step]}
         drawn.update_xaxes(named, range=[-0.5, end], autotickangles=[0, -45], row=row)
         drawn.update_yaxes(theme.counting_axis("Layer", n_layers, 48), showgrid=False, row=row)
-    bar = theme.colour_bar(drawn, "Its probability", row=2)
+    bar = theme.colour_bar(drawn, "", row=2)
     drawn.update_layout(coloraxis={"colorscale": theme.PALE, "cmin": 0, "cmax": 1, "colorbar": bar})
     return drawn.update_xaxes(title="The prompt's token and position", row=len(heights))
+
+
+def _cell(token: str) -> str:
+    """Escaped only where it must be: plotly shrinks all cells by the length of any entity."""
+    safe = theme.token(token, _CHARACTERS)
+    return safe if re.search(r"<.*>|\$.*\$|&.*;|%\{", token) else html.unescape(safe)
