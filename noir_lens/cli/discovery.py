@@ -61,7 +61,7 @@ def discover(
     from noir_lens.methods import choose_methods
     from noir_lens.methods.fitting import record_for
     from noir_lens.plots import save_figure
-    from noir_lens.report import write_report
+    from noir_lens.report import score_table, write_report
 
     settings = {"mask": mask, "positions": positions, "rounds": rounds}
     methods = choose_methods(method, **{k: v for k, v in settings.items() if v is not None})
@@ -96,7 +96,7 @@ def discover(
         {name: one.save for name, one in results.items()}
         | {
             "curve": lambda path: save_figure(curve.plot(), path),
-            "report": lambda path: write_report(path, result, curve),
+            "report": lambda path: write_report(path, result, curve, model.model),
         }
     )
     scored = "cross-validated" if cross_validate else "held-out"
@@ -109,7 +109,7 @@ def discover(
     show(
         output.as_json,
         "\n".join(lines),
-        result.to_frame() if output.as_json else result.overview(),
+        result.to_frame() if output.as_json else score_table(result),
         files,
         model=curve.model,
         task=task.name,

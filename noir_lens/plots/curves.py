@@ -10,7 +10,8 @@ import plotly.graph_objects as go
 
 from noir_lens.plots import theme
 
-_MOST_COLOURED_CLASSES = 6
+_LABEL_COLOURS = (theme.GREEN, theme.COLOURS[3], theme.INK, "#8C510A", "#6A3D9A")
+_PANEL_HEIGHT, _GAP = 230, 100
 _MOST_LAYERS_WITH_MARKERS = 32
 _SHARE = {"range": [-0.02, 1.02]}
 
@@ -18,50 +19,62 @@ _SHARE = {"range": [-0.02, 1.02]}
 class _Panel(NamedTuple):
     title: str
     axis: dict[str, Any]
-    lines: dict[str, str]
-    """Each measure, and its name in the legend. The first is solid, and any second one dotted."""
+    measure: str
+    """What the lens reads, which is the solid line."""
+    check: str | None = None
+    """A second measure, from `_CHECKS`."""
 
 
 _PANELS = {
     "decision": _Panel(
         "How much is decided",
         {"title": "Share of the final decision", "tickformat": ".0%", "rangemode": "tozero"},
-        {"progress": "Seen by the lens", "commitment": "Carried by the stream (commitment)"},
+        "progress",
+        "commitment",
     ),
     "probability": _Panel(
-        "The right label's probability",
-        {"title": "Probability among the labels", **_SHARE},
-        {"probability": "Right label"},
+        "The right label's probability", {"title": "Among the labels", **_SHARE}, "probability"
     ),
     "centred": _Panel(
-        "The same, without each layer's bias",
-        {"title": "Probability among the labels"},
-        {"centred_probability": "Right label"},
+        "That probability, without each layer's bias",
+        {"title": "Among the labels"},
+        "centred_probability",
     ),
     "accuracy": _Panel(
         "Whether the lens is right",
         {"title": "Balanced accuracy", "tickformat": ".0%", **_SHARE},
-        {"accuracy": "Accuracy", "centred_accuracy": "Accuracy without the bias"},
+        "accuracy",
+        "centred_accuracy",
     ),
     "auroc": _Panel(
         "The lens and a linear probe",
         {"title": "AUROC (0.5 is chance)", **_SHARE},
-        {"auroc": "AUROC of the lens", "probe_auroc": "AUROC of a linear probe"},
+        "auroc",
+        "probe_auroc",
     ),
-    "margin": _Panel(
-        "The answer's lead over its rival", {"title": "Mean margin (logits)"}, {"margin": "Margin"}
-    ),
+    "margin": _Panel("The answer's lead over its rival", {"title": "Mean (logits)"}, "margin"),
     "answer": _Panel(
-        "The answer's probability",
-        {"title": "Mean probability", "rangemode": "tozero"},
-        {"answer_probability": "Probability"},
+        "The answer's probability", {"title": "Mean", "rangemode": "tozero"}, "answer_probability"
     ),
     "rank": _Panel(
         "The answer's rank among all tokens",
-        {"title": "Median rank", "type": "log", "autorange": "reversed", "dtick": 1},
-        {"rank": "Rank"},
+        {"title": "Median", "type": "log", "autorange": "reversed", "dtick": 1},
+        "rank",
     ),
 }
+LENS = "Read by the lens"
+COMMITMENT = "Causal check (commitment)"
+_CHECKS = {
+    "commitment": (COMMITMENT, {"color": theme.RED, "dash": "dot"}),
+    "centred_accuracy": ("Accuracy without the bias", {"color": theme.SKY, "dash": "dashdot"}),
+    "probe_auroc": ("Linear probe", {"color": theme.ORANGE, "dash": "8px,3px"}),
+}
+_READING = (
+    "The solid line is what can be read of the model's final decision after each layer: 0% is "
+    "nothing, and 100% is all of it. The decision crystallizes where it passes a half. A dotted "
+    "line checks this by swapping the model's state for another example's, and shows how much of "
+    "the answer follows. Shading is a 95% interval."
+)
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ class Curves:
     def n_layers(self) -> int:
         return int(self.table["layer"].max()) + 1
 
-    def line(self, measure: str, label: str = "") -> pd.DataFrame:
+    def line(self, measure: str | None, label: str = "") -> pd.DataFrame:
         return self.table[(self.table["measure"] == measure) & (self.table["label"] == label)]
 
     def place(self, depth: Any, relative: bool) -> Any:
@@ -90,23 +103,27 @@ class Curves:
 
 def crystallization(several: Sequence[Curves], panels: Sequence[str], subject: str) -> go.Figure:
     """One model's curves, or several in a colour each. Unequal depths share a relative axis."""
-    first, alone = several[0], len(several) == 1
-    relative, rows = len({curves.n_layers for curves in several}) > 1, ceil(len(panels) / 3)
-    note = first.rightness if alone else "Dashed lines mark where each one crystallizes."
+    first, alone, cols = several[0], len(several) == 1, min(len(panels), 2)
+    relative, rows = len({curves.n_layers for curves in several}) > 1, ceil(len(panels) / cols)
+    plain = list(panels) == ["decision"]
+    shown = "How much of the final decision is there after each layer" if plain else "By layer"
+    note = first.rightness if alone else "Dashed lines mark where each is half-way."
+    inner = rows * (_PANEL_HEIGHT + _GAP) - _GAP
     drawn = theme.figure(
         f"The decision {when(first.layer)}" if alone else "Where the decision crystallizes",
-        f"{theme.escaped(subject, 70)}{'. ' * bool(subject)}Bands are 95% intervals.<br>{note}",
+        f"{shown}{f' ({theme.escaped(subject, 70)})' * bool(subject)}, with 95% intervals. {note}",
         panels=[_PANELS[panel].title for panel in panels] if panels[1:] else (),
         rows=rows,
-        height=150 + 290 * rows + 20 * (len(several) // 2),
-        horizontal_spacing=0.1,
+        height=inner + 190 + 20 * (len(several) // 2 + len(panels) // 2),
+        reading=_READING * plain,
+        horizontal_spacing=0.17,
+        vertical_spacing=_GAP / inner,
     )
-    for number, panel in enumerate(panels):
-        row, col = divmod(number, ceil(len(panels) / rows))
-        place = {"row": row + 1, "col": col + 1}
+    for number, panel in enumerate(_PANELS[name] for name in panels):
+        place = {"row": number // cols + 1, "col": number % cols + 1}
         for index, curves in enumerate(several):
             colour = theme.colour(index)
-            for line, name, style in _styled(curves, _PANELS[panel], None if alone else colour):
+            for line, name, style in _styled(curves, panel, None if alone else colour):
                 x = curves.place((line["layer"] + 1) / curves.n_layers, relative)
                 _add_line(drawn, line.assign(x=x), name, style, place)
             if curves.depths:
@@ -115,16 +132,19 @@ def crystallization(several: Sequence[Curves], panels: Sequence[str], subject: s
             if curves.depths and alone:
                 shade = theme.faded(theme.INK, 0.07)
                 drawn.add_vrect(low, high, fillcolor=shade, line_width=0, **place)
-        drawn.update_yaxes(_PANELS[panel].axis, **place)
+        drawn.update_yaxes(panel.axis, **place)
+        if not alone and any(
+            len(curves.line(panel.check).dropna(subset="value")) for curves in several
+        ):
+            name, style = _CHECKS[str(panel.check)]
+            _name_line(drawn, name, style | {"color": theme.GREY})
     if alone and first.depths:
         _name_line(drawn, "Half-way point", _dashed(theme.INK))
-    elif not alone:
-        for panel in panels:
-            for measure, name in list(_PANELS[panel].lines.items())[1:]:
-                if any(curves.line(measure)["value"].notna().any() for curves in several):
-                    _name_line(drawn, name, {"color": theme.GREY, "dash": "dot"})
+        if plain:
+            _name_sides(drawn, first, first.depths[0])
     depth = {"title": "Relative depth", "range": [0, 1.03], "dtick": 0.25}
     layers = theme.counting_axis("Layer", first.n_layers, 8 if panels[1:] else 16)
+    drawn.update_layout(legend={"traceorder": "normal"})
     return drawn.update_xaxes(depth if relative else layers)
 
 
@@ -135,7 +155,7 @@ def lens_fidelity(model: str, divergences: Mapping[str, Any]) -> go.Figure:
         f"{theme.escaped(model, 60)}, on passages that were not fitted on. Lower is better.",
     )
     for name, values in divergences.items():
-        hover = "layer %{x}: %{y:.3g} nats"
+        hover = "layer %{x}: KL divergence %{y:.3g} nats"
         drawn.add_scatter(y=values, name=name, mode="lines+markers", hovertemplate=hover)
         drawn.update_xaxes(theme.counting_axis("Layer", len(values), 16))
     return drawn.update_yaxes(title="KL divergence (nats)", rangemode="tozero")
@@ -155,21 +175,28 @@ def _styled(
     curves: Curves, panel: _Panel, colour: str | None
 ) -> list[tuple[pd.DataFrame, str, dict[str, str]]]:
     """A panel's lines, each with its name and style. Beside other models, all have one `colour`."""
-    dashes = dict(zip(panel.lines, ("solid", "dot"), strict=False))
+    lines = [(curves.line(panel.measure), LENS, {"color": theme.BLUE})]
+    if panel.check:
+        lines.append((curves.line(panel.check), *_CHECKS[panel.check]))
     if colour:
         layer = "no decision" if curves.layer is None else f"layer {curves.layer}"
         name = f"{theme.escaped(curves.name)} ({layer})"
-        return [(curves.line(x), name, {"color": colour, "dash": dashes[x]}) for x in dashes]
-    measure, labels = next(iter(panel.lines)), curves.table["label"].unique()
-    if measure in ("probability", "centred_probability") and len(labels) <= _MOST_COLOURED_CLASSES:
+        return [(line, name, style | {"color": colour}) for line, _, style in lines]
+    measure, labels = panel.measure, curves.table["label"].unique()
+    if measure in ("probability", "centred_probability") and len(labels) <= len(_LABEL_COLOURS) + 1:
         return [
-            (curves.line(measure, x), f"Label: {theme.escaped(x, 20)}", {"color": theme.colour(i)})
-            for i, x in enumerate(filter(None, labels), 2)
+            (curves.line(measure, label), f"Label: {theme.escaped(label, 20)}", {"color": shade})
+            for label, shade in zip(filter(None, labels), _LABEL_COLOURS, strict=False)
         ]
-    return [
-        (curves.line(x), name, {"color": theme.colour(i), "dash": dashes[x]})
-        for i, (x, name) in enumerate(panel.lines.items())
-    ]
+    return lines
+
+
+def _name_sides(drawn: go.Figure, curves: Curves, depth: float) -> None:
+    """Write what lies to each side of the half-way point, where the curve leaves room."""
+    at = {"x": curves.place(depth, False), "yref": "y domain", "showarrow": False, "borderpad": 4}
+    for text, room, y, side in (("open", depth, 1, "right"), ("decided", 1 - depth, 0, "left")):
+        if room > 0.1:
+            drawn.add_annotation(**at, text=f"<i>{text}</i>", y=y, xanchor=side)
 
 
 def _add_line(
@@ -177,7 +204,7 @@ def _add_line(
 ) -> None:
     if line["value"].isna().all():
         return
-    solid, measure = style.get("dash") != "dot", line["measure"].iloc[0].replace("_", " ")
+    solid, measure = "dash" not in style, line["measure"].iloc[0].replace("_", " ")
     if solid:
         shade = theme.band(line["x"], line["low"], line["high"], style["color"], legendgroup=name)
         drawn.add_trace(shade, **place)
@@ -192,12 +219,13 @@ def _add_line(
         mode="lines+markers" if solid and len(line) <= _MOST_LAYERS_WITH_MARKERS else "lines",
         line=style | {"width": 2},
         marker={"size": 5},
+        cliponaxis=False,
         **place,
     )
 
 
 def _name_line(drawn: go.Figure, name: str, style: dict[str, Any]) -> None:
-    drawn.add_scatter(x=[None], y=[None], mode="lines", line=style, name=name)
+    drawn.add_scatter(x=[None], y=[None], mode="lines", line=style, name=name, legendrank=2000)
 
 
 def _dashed(colour: str) -> dict[str, Any]:

@@ -22,20 +22,27 @@ def differences(
         "What has changed, and what that does to the answer",
         f"From {before} to {after}, on {theme.escaped(task, 24)}. Effects are first-order.",
         panels=["Size of the effect", "Mean effect (blue helps)", "Each example's margin"],
-        height=theme.map_height(len(sizes)),
-        horizontal_spacing=0.14,
+        rows=2,
+        height=2 * theme.map_height(len(sizes)) - 30,
+        horizontal_spacing=0.26,
+        vertical_spacing=0.18,
     )
     mlp = sizes.shape[1] - 1
     ticks = list(range(0, mlp - mlp // 5, max(mlp // 3, 1)))
+    names = [*(f"head {head}" for head in range(mlp)), "MLP"]
+    parts = [[f"layer {layer}, {name}" for name in names] for layer in range(len(sizes))]
     for col, values in enumerate((sizes, means), 1):
-        theme.add_head_map(drawn, values, "logits", signed=values is means, col=col)
-        drawn.update_xaxes(tickvals=[*ticks, mlp], ticktext=[*map(str, ticks), "MLP"], col=col)
-        drawn.add_vline(mlp - 0.5, line={"color": theme.GREY, "width": 1}, col=col)
+        place = {"row": 1, "col": col}
+        hover = "%{customdata}: %{z:.3g} logits<extra></extra>"
+        style = {"signed": values is means, "customdata": parts, "hovertemplate": hover}
+        theme.add_head_map(drawn, values, "logits", **style, **place)
+        drawn.update_xaxes(tickvals=[*ticks, mlp], ticktext=[*map(str, ticks), "MLP"], **place)
+        drawn.add_vline(mlp - 0.5, line={"color": theme.GREY, "width": 1}, **place)
     ends = [margins.min(), margins.max()]
     diagonal = {"mode": "lines", "line_color": theme.GRID, "hoverinfo": "skip"}
-    drawn.add_scatter(x=ends, y=ends, **diagonal, row=1, col=3)
+    drawn.add_scatter(x=ends, y=ends, **diagonal, row=2, col=1)
     points = {"mode": "markers", "marker": {"color": theme.BLUE, "size": 5, "opacity": 0.6}}
     hover = "example %{pointNumber}: %{x:.2f} before, %{y:.2f} after<extra></extra>"
-    drawn.add_scatter(x=margins[0], y=margins[1], hovertemplate=hover, **points, row=1, col=3)
-    drawn.update_xaxes(title="Before (logits)", col=3).update_yaxes(title="After (logits)", col=3)
+    drawn.add_scatter(x=margins[0], y=margins[1], hovertemplate=hover, **points, row=2, col=1)
+    drawn.update_xaxes(title="Before (logits)", row=2).update_yaxes(title="After (logits)", row=2)
     return drawn.update_layout(showlegend=False)

@@ -86,7 +86,7 @@ def html_figure(figure: go.Figure) -> str:
     """A figure's markup and caption, for the body of an `html_page`."""
     layout, versions = figure.layout, [figure]
     reading = layout.meta.get("reading") if isinstance(layout.meta, dict) else None
-    if reading is not None and not layout.width:  # it is from `theme.figure`, and has no set size
+    if reading is not None and layout.height and not layout.width:  # as `theme.figure` made it
         versions.append(fitted(figure, _PHONE_WIDTH, _PHONE_FONT).update_layout(width=None))
     script = f"<script>draw({', '.join(version.to_json() for version in versions)})</script>"
     caption = f'<figcaption class="note">{escape(reading)}</figcaption>' if reading else ""

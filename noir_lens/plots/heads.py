@@ -34,7 +34,7 @@ def head_maps(
         "second only what it writes straight to the output, and the third only its harmful part.",
         panels=["By every path: attribution", "By the direct path", "Its part against the answer"],
         height=theme.map_height(len(attribution)),
-        horizontal_spacing=0.14,
+        horizontal_spacing=0.17,
         shared_yaxes=True,
     )
     for col, values in enumerate((attribution, direct, opposing), 1):

@@ -1,6 +1,7 @@
 """How alike some models' fingerprints are: as a tree, as profiles, and as correlations."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,8 @@ _PROFILES = {
     "reads": ("Read by the relay", "% of the heads read", 100),
 }
 _ACROSS = 3
+_MOST_BANDS = 4  # more would hide the lines
+_MOST_NUMBERED = 5  # models whose correlations can be read in the cells
 
 
 def tree(
@@ -62,14 +65,19 @@ def tree(
 def profiles(task: str, table: pd.DataFrame, mismatches: Sequence[str]) -> go.Figure:
     """From a table of `model`, `measure`, `depth`, `value`, `low` and `high`."""
     title = f"Profiles by relative depth on {theme.escaped(task)}"
-    drawn, places = _grid(title, caution(mismatches) or BANDS, set(table["measure"]))
+    note = BANDS if table["model"].nunique() <= _MOST_BANDS else "Means over seeds and templates."
+    drawn, places = _grid(
+        title, caution(mismatches) or note, set(table["measure"]), horizontal_spacing=0.14
+    )
     for measure, place in places.items():
         _, unit, factor = _PROFILES[measure]
         lines = table[table["measure"] == measure].groupby("model", sort=False)
         for i, (model, line) in enumerate(lines):
             name, colour = theme.escaped(model, 26), theme.colour(i)
             value, low, high = factor * line[["value", "low", "high"]].to_numpy().T
-            drawn.add_trace(theme.band(line["depth"], low, high, colour, legendgroup=name), **place)
+            if len(lines) <= _MOST_BANDS:
+                band = theme.band(line["depth"], low, high, colour, legendgroup=name)
+                drawn.add_trace(band, **place)
             drawn.add_scatter(
                 x=line["depth"],
                 y=value,
@@ -82,7 +90,7 @@ def profiles(task: str, table: pd.DataFrame, mismatches: Sequence[str]) -> go.Fi
                 **place,
             )
         drawn.update_yaxes(title=unit, **place)
-    return drawn.update_xaxes(DEPTH_AXIS)
+    return drawn.update_xaxes(DEPTH_AXIS).update_layout(legend_traceorder="normal")
 
 
 def correlations(
@@ -92,25 +100,31 @@ def correlations(
     models = next(iter(matrices.values())).index
     drawn, places = _grid(
         f"How alike the profiles are on {theme.escaped(task)}",
-        caution(mismatches) or "Spearman's rank correlation over depth: 1 is the same order.",
+        caution(mismatches)
+        or "Spearman's rank correlation over depth. Full blue is 1, the same order, and orange is -1.",
         set(matrices),
+        horizontal_spacing=0.03,
+        shared_yaxes=True,
     )
     pale = theme.DIVERGING[1:-1]  # so that dark numbers can be read on every cell
     scale = {"colorscale": pale, "zmin": -1, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
+    shown = [theme.escaped(name, 22) for name in models]
+    pairs = [[f"{first} and {second}" for second in shown] for first in shown]
+    scale |= {"customdata": pairs, "hovertemplate": "%{customdata}: %{text}<extra></extra>"}
     for measure, place in places.items():
         values = matrices[measure].to_numpy()
         text = [["flat" if np.isnan(value) else f"{value:.2f}" for value in row] for row in values]
-        cells = {"text": text, "texttemplate": "%{text}", "hoverinfo": "skip"}
+        cells = {"text": text, "texttemplate": "%{text}" if len(models) <= _MOST_NUMBERED else None}
         drawn.add_heatmap(z=np.nan_to_num(values), **scale, **cells, **place)
     numbers = [str(number) for number in range(1, len(models) + 1)]
-    names = [f"{theme.escaped(name, 22)}  {n}" for n, name in zip(numbers, models, strict=True)]
+    names = [f"{name}  {n}" for n, name in zip(numbers, shown, strict=True)]
     axis = theme.named_axis("", numbers) | {"showgrid": False, "showline": False, "ticks": ""}
-    drawn.update_xaxes(axis).update_yaxes(axis, autorange="reversed")
-    return drawn.update_yaxes(ticktext=names, col=1)
+    drawn.update_xaxes(axis, tickangle=0)
+    return drawn.update_yaxes(axis | {"ticktext": names}, autorange="reversed")
 
 
 def _grid(
-    title: str, subtitle: str, measures: set[str]
+    title: str, subtitle: str, measures: set[str], **grid: Any
 ) -> tuple[go.Figure, dict[str, dict[str, int]]]:
     """A figure with a panel for each measure, and the place of each."""
     shown = [measure for measure in _PROFILES if measure in measures]
@@ -123,7 +137,7 @@ def _grid(
         rows=rows,
         cols=_ACROSS,
         height=170 + 230 * rows,
-        horizontal_spacing=0.09,
-        vertical_spacing=0.4 / rows,
+        vertical_spacing=0.45 / rows,
+        **grid,
     )
     return drawn, places

@@ -50,6 +50,8 @@ class _Panel:
     x: Any
     y: Any
     height: float
+    cells: list[Any]
+    """Its heat maps."""
     titles: list[Any] = field(default_factory=list)
     bar: Any = None
 
@@ -59,45 +61,43 @@ def fitted(figure: go.Figure, width: int, font: float) -> go.Figure:
     drawn = go.Figure(figure)
     lines = _lines(_rows(drawn, font), width, font)
     lefts, rights, room = _across(lines, width, font)
-    heading = theme.wrap_heading(drawn, width, font)
+    inner = width - lefts[0] - rights[-1]
     spans, edge = [], 0.0  # of each line, in pixels from the top of the first
     for line in lines:
-        rooms = [room if len(line) > 1 else _widest(line[0], room, lefts, rights)] * len(line)
-        above = max(_fit_titles(panel, room, width, font) for panel in line)
-        below = max(_fit_axes(drawn, *pair, font) for pair in zip(line, rooms, strict=True))
-        spans.append((edge + above, edge + above + line[0].height, rooms[0]))
-        edge += above + line[0].height + below
-    (top, *_), (_, bottom, _) = spans[0], spans[-1]
-    inner = width - lefts[0] - rights[-1]
-    for line, (start, end, span) in zip(lines, spans, strict=True):
-        ys = [(bottom - y) / (bottom - top) for y in (end, start)]
+        start = edge + max(_fit_titles(panel, room, inner, font) for panel in line)
+        spans.append((start, start + line[0].height))
+        edge = spans[-1][1] + max(_fit_axes(panel, room, font) for panel in line)
+    tables = list(drawn.select_traces({"type": "table"}))
+    for table in tables:
+        spans.append((edge, edge := edge + _fit_table(table, inner, font)))
+    top, bottom = spans[0][0], spans[-1][1]
+    domains = (bottom - np.array(spans)[:, ::-1]) / (bottom - top)
+    for line, ys in zip(lines, domains, strict=False):
         for col, panel in enumerate(line):
             left = sum(lefts[1 : col + 1]) + sum(rights[:col]) + col * room
-            _move(panel, [left / inner, min((left + span) / inner, 1)], ys)
-    legend = _fit_legend(drawn, width, font)
+            _move(panel, [left / inner, min((left + room) / inner, 1)], list(ys))
+    for table, ys in zip(tables, domains[len(lines) :], strict=True):
+        table.domain.y = list(ys)
+    heading, legend = theme.wrap_heading(drawn, width, font), _fit_legend(drawn, width, font)
     margin = {"l": lefts[0], "r": rights[-1], "t": heading + top, "b": edge - bottom + legend}
     height = round(heading + edge + legend)
     return drawn.update_layout(width=width, height=height, margin=margin, font_size=font)
 
 
-def _widest(panel: _Panel, room: float, lefts: list[float], rights: list[float]) -> float:
-    whole = len(lefts) * room + sum(lefts[1:]) + sum(rights[:-1])
-    return whole if np.ptp(panel.x.domain) > 0.9 else room
-
-
 def _rows(drawn: go.Figure, font: float) -> list[list[_Panel]]:
     """The panels, row by row, each with the titles above it and the colour bar beside it."""
-    layout = drawn.layout
+    layout, panels = drawn.layout, []
     inner = (layout.height - layout.margin.t - layout.margin.b) * font / theme.FONT_SIZE
-    pairs = [(x, layout[f"yaxis{x.anchor[1:]}"]) for x in drawn.select_xaxes() if not x.overlaying]
-    panels = [_Panel(x, y, inner * np.ptp(y.domain)) for x, y in pairs]
-    for note in drawn.select_annotations({"xref": "paper", "yref": "paper"}):
-        under = [one for one in panels if np.isclose(one.y.domain[1], note.y)]
-        if under and note.yanchor == "bottom":
+    traces = [trace for trace in drawn.data if "xaxis" in trace]
+    for x in drawn.select_xaxes(lambda axis: axis.anchor):
+        y = layout[f"yaxis{x.anchor[1:]}"]
+        own = [trace for trace in traces if (trace.xaxis or "x") == y.anchor]
+        if own or not traces:
+            cells = [trace for trace in own if trace.type == "heatmap"]
+            panels.append(_Panel(x, y, inner * np.ptp(y.domain), cells))
+    for note in drawn.select_annotations({"xref": "paper", "yref": "paper", "yanchor": "bottom"}):
+        if under := [one for one in panels if np.isclose(one.y.domain[1], note.y)]:
             min(under, key=lambda one: abs(np.mean(one.x.domain) - note.x)).titles.append(note)
-        else:  # a key in an empty corner, which may be gone
-            layout.title.subtitle.text += f" {note.text}"
-            note.visible = False
     for scale in [*drawn.select_traces({"type": "heatmap"}), *drawn.select_coloraxes()]:
         if scale.showscale is not False and (bar := scale.colorbar).thickness:
             corners = [dist((one.x.domain[1], one.y.domain[0]), (bar.x, bar.y)) for one in panels]
@@ -108,24 +108,27 @@ def _rows(drawn: go.Figure, font: float) -> list[list[_Panel]]:
 
 
 def _lines(rows: list[list[_Panel]], width: int, font: float) -> list[list[_Panel]]:
-    """The rows, broken into as few lines as leave every panel wide enough."""
-    count = max(map(len, rows))
-    # Panels without titles are known by their column, so such columns stay whole, if narrow.
-    by_column = len(rows) > 1 and not all(one.titles for row in rows for one in row)
-    narrowest = 5.5 if by_column else 8 if sum(map(len, rows)) > 3 else 11
-    for across in (ceil(count / parts) for parts in range(1, count + 1)):
-        starts = [(i, row) for row in rows for i in range(0, len(row), across)]
-        starts.sort(key=lambda start: start[0] * by_column)
-        lines = [row[i : i + across] for i, row in starts]
-        if _across(lines, width, font)[2] >= narrowest * font:
+    """The panels, in as few lines as leave each wide enough. Rows with titles stay whole."""
+    panels = [panel for row in rows for panel in row]
+    if any(note.xanchor == "left" for panel in panels for note in panel.titles):
+        return rows
+    first, most = panels[0].y.to_plotly_json(), max(map(len, rows))
+    shares_y = any(panel.y.showticklabels is False for panel in panels)
+    for across in range(most, 0, -1):
+        lines = [panels[i : i + across] for i in range(0, len(panels), across)]
+        for i, panel in enumerate(panels if shares_y else ()):
+            panel.y.showticklabels = starts = i % across == 0
+            panel.y.title = first.get("title") if starts else None
+        if (room := _across(lines, width, font)[2]) >= (8 if len(panels) > 3 else 11) * font:
             break
-    for line, (_, row) in zip(lines, starts, strict=True):
-        line[0].y.title.text = line[0].y.title.text or row[0].y.title.text
-        line[0].y.showticklabels = row[0].y.showticklabels
-        shared = next(filter(None, (one.x.title.text for one in row)), None)
-        for panel in line if len(row) > across else ():
-            panel.x.title.text = panel.x.title.text or shared
-            panel.height = min(panel.height, max(12, _TIGHT * len(_names(panel.y))) * font)
+    x_title = next(filter(None, (panel.x.title.text for panel in panels)), None)
+    for panel in panels:
+        names = len(_names(panel.y))
+        if across < most:
+            panel.x.title.text = panel.x.title.text or x_title
+            panel.height = min(panel.height, max(12, _TIGHT * names) * font)
+        elif not (names or panel.cells):
+            panel.height = min(panel.height, max(12 * font, 0.6 * room))
     return lines
 
 
@@ -148,33 +151,45 @@ def _across(lines: list[list[_Panel]], width: int, font: float) -> tuple[list, l
     return lefts, rights, max((width - sum(lefts) - sum(rights)) / len(columns), font)
 
 
-def _fit_titles(panel: _Panel, room: float, width: int, font: float) -> float:
+def _fit_titles(panel: _Panel, room: float, whole: float, font: float) -> float:
     """Wrap the titles above a panel, and return their height."""
     for note in panel.titles:
-        spans = note.xanchor == "left" or np.ptp(panel.x.domain) > 0.9
-        note.text = wrapped(note.text, max(room, 0.7 * width * spans) + font, font)
+        note.text = wrapped(note.text, (whole if note.xanchor == "left" else room) + font, font)
     return font + max((height_of(note.text, font) for note in panel.titles), default=0)
 
 
-def _fit_axes(drawn: go.Figure, panel: _Panel, room: float, font: float) -> float:
+def _fit_axes(panel: _Panel, room: float, font: float) -> float:
     """Wrap the axes' titles, thin their ticks and cut the cells' text. Returns the room below."""
     x, size = panel.x, _AXIS_TITLE * font
     for owner, length in ((x, room + font), (panel.y, panel.height), (panel.bar, panel.height)):
         if owner and owner.title.text:
             owner.title.text = wrapped(owner.title.text, length, size)
     widest = max(width_of(name, font) for name in _names(x) or ["0.0"])
-    if x.ticktext and (x.tickangle or widest * len(x.ticktext) > room):
+    places = max(len(_names(x)), np.ptp(x.range or 0) if panel.cells else 0)
+    if x.ticktext and (x.tickangle or widest * places > room) and x.tickangle != 0:
         x.update(tickangle=-90, ticktext=[name.replace("<br>", " ") for name in x.ticktext])
     below = max((width_of if x.tickangle else height_of)(name, font) for name in _names(x) or "0")
     _thin(x, room / (_TIGHT * font if x.tickangle else widest + font * (not x.ticktext)))
     _thin(panel.y, max(panel.height / font / _TIGHT, len(_names(panel.y))))
-    for cells in drawn.select_traces({"type": "heatmap", "xaxis": panel.y.anchor}):
+    for cells in panel.cells:
         if cells.texttemplate and cells.text is not None:
-            cell = room / np.shape(cells.text)[1]
+            cell = room / max(places, np.shape(cells.text)[1])
             small = min(font, cell / 2.7)  # five characters fit
             cells.text = [[cut(text, cell, small) for text in row] for row in cells.text]
             cells.textfont.size = max(small, 1) if small < font else None
+            cells.texttemplate = cells.texttemplate if small > 0.6 * font else None
     return below + height_of(x.title.text, size) + 1.5 * font
+
+
+def _fit_table(table: Any, room: float, font: float) -> float:
+    """Wrap a table whose last column is long texts, and return its height."""
+    narrow, padding = 3 * font + 16, 16  # plotly pads a cell by 8 pixels on each side
+    (*names, heading), (*columns, texts) = table.header.values, table.cells.values
+    rest = room - narrow * len(names)
+    heading, *texts = lines = [wrapped(text, rest - padding, font) for text in (heading, *texts)]
+    table.header.values, table.cells.values = [*names, heading], [*columns, texts]
+    table.columnwidth = [narrow] * len(names) + [rest]
+    return sum(height_of(text or " ", font) + padding for text in lines)
 
 
 def _names(axis: Any) -> list[str]:

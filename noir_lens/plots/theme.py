@@ -65,7 +65,8 @@ def escaped(text: object, most: int = 40) -> str:
 
 def token(text: str, most: int = 40) -> str:
     """A token, with a dot for each space. Part of a character, which has no glyph, is "[byte]"."""
-    return escaped(re.sub("\ufffd+", "[byte]", text.replace(" ", "·")), most)
+    dotted = re.sub(r"^ | (?!\d/\d$)", "·", text)  # "é 1/2" is the first of a character's tokens
+    return escaped(re.sub("\ufffd+", "[byte]", dotted), most)
 
 
 def map_height(rows: int) -> int:
