@@ -14,6 +14,7 @@ from noir_lens.core.result import Result, html_table
 from noir_lens.core.storage import StrPath, write_atomically
 from noir_lens.experiments.verdicts import Comparison
 from noir_lens.instruments.label_lens import Chronometry
+from noir_lens.methods import Discovery
 from noir_lens.methods.interface import METHODS, looks, title_of
 from noir_lens.plots.files import html_figure, html_page
 from noir_lens.plots.scores import row_title
@@ -34,8 +35,9 @@ _CONTROLS = {
     "or not the model says so.",
     "tf-idf": "A classifier on the texts' letters. It shows how easy the task is without a model.",
 }
+_BROUGHT = "A steering that was made elsewhere, and is only scored here."
 _COLUMNS = {
-    "Balanced accuracy": "The share of right answers, with every label given equal weight.",
+    "Accuracy": "The share of right answers, with every label given equal weight (balanced).",
     "95% interval": "How much that share might differ on other examples of the same kind.",
     "AUROC": "How well the scores put the examples in order: 0.5 is chance and 1 is perfect.",
     "p vs. bias": "How often luck would give so large a difference from the bias control, either "
@@ -81,7 +83,8 @@ def write_report(
     scope = f"Scores are balanced accuracy on {len(comparison.targets)} {scored} examples."
     if (train_sets := len(comparison.evaluations["unsteered"])) > 1:
         scope += f" They are means over {train_sets} train sets; the later sections show the first."
-    found = {method: first for method, (first, *_) in comparison.discoveries.items()}
+    found = {method: ones[0] for method, ones in comparison.discoveries.items() if ones}
+    rows = {row_title(x, looks()): _explained(x, x in found) for x in comparison.evaluations}
     parts = [
         _paragraph(_INTRODUCTION),
         _paragraph(comparison.verdict, "verdict"),
@@ -89,10 +92,10 @@ def write_report(
         html_table(score_table(comparison)),
         html_figure(comparison.plot()),
         "<h2>What the rows are</h2>",
-        _glossary({row_title(row, looks()): _explained(row) for row in comparison.evaluations}),
+        _glossary(rows),
         "<h2>What the columns are</h2>",
         _glossary(_COLUMNS),
-        *(_usage(comparison, model or chronometry.model) if found else ()),
+        *(_usage(comparison, found, model or chronometry.model) if found else ()),
         _section(
             "Where the model decides",
             chronometry,
@@ -127,22 +130,23 @@ def score_table(comparison: Comparison) -> pd.DataFrame:
     return pd.DataFrame({"Method or control": names, **dict(zip(_COLUMNS, columns, strict=True))})
 
 
-def _explained(row: str) -> str:
-    if row in METHODS:
-        return (inspect.getdoc(METHODS[row]) or "").split("\n\n")[0]
-    return f"A control. {_CONTROLS[row]}" if row in _CONTROLS else "A steering from elsewhere."
+def _explained(row: str, was_fitted: bool) -> str:
+    if not was_fitted:
+        return f"A control. {_CONTROLS[row]}" if row in _CONTROLS else _BROUGHT
+    kind = METHODS.get(row)
+    # A dataclass with no docstring is given its signature as one.
+    if kind and kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):
+        return inspect.cleandoc(kind.__doc__).split("\n\n")[0]
+    return "A method that finds a steering from the train examples."
 
 
-def _usage(comparison: Comparison, model: str) -> list[str]:
-    """The prompt, and the lines that use the recommended steering, or else the first."""
+def _usage(comparison: Comparison, found: Mapping[str, Discovery], model: str) -> list[str]:
+    """The prompt, and the lines that use the recommended steering, or else the best-scoring one."""
     method, start = comparison.recommended, "To use the recommended steering"
-    if (
-        not comparison.recommendation.startswith("Recommended")
-        or method not in comparison.discoveries
-    ):
-        method = next(iter(comparison.discoveries))
+    if method not in found or not comparison.recommendation.startswith("Recommended"):
+        method = max(found, key=comparison.accuracy)
         start = f"To try {title_of(method)}, though it is not recommended"
-    prompt = comparison.discoveries[method][0].steering.origin.format
+    prompt = found[method].steering.origin.format
     page = "".join(f"{{{part}}}" if i % 2 else part for i, part in enumerate(prompt.page))
     row = "A new text" if len(prompt.fields) == 1 else dict.fromkeys(prompt.fields, "...")
     lines = (

@@ -1,13 +1,15 @@
 import html
-import shutil
+import re
 from dataclasses import replace
 
+import browser
 import numpy as np
 import pytest
 import tiny
 from plotly.offline import get_plotlyjs
 
 import noir_lens as nl
+from noir_lens.methods.interface import METHODS
 from noir_lens.report import write_page, write_report
 
 LABELS = ("</script><b>", "=1+1 $x$ {0} %{y}")
@@ -52,6 +54,37 @@ def test_the_verdict_comes_first_and_plotly_is_embedded_once(report, results):
     assert "http" not in page
 
 
+def test_the_report_explains_every_row_and_figure_and_shows_the_prompt(
+    results, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(METHODS["deep-noir"], "__doc__", "Finds <heads>.\n\nArgs:\n    none")
+    monkeypatch.setattr(METHODS["relay"], "__doc__", "Relay()")
+    comparison = results["comparison"]
+    rows = comparison.evaluations | {"<mine>": comparison.evaluations["relay"]}
+    path = write_report(
+        tmp_path / "r.html", replace(comparison, evaluations=rows), results["curve"]
+    )
+    page = path.read_text("utf-8").split(get_plotlyjs())[1]
+    terms = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", page))
+    assert terms["Deep Noir"] == "Finds &lt;heads&gt;." and terms["The relay"].startswith(
+        "A method"
+    )
+    assert [term for term, text in terms.items() if "elsewhere" in text] == ["&lt;mine&gt;"]
+    names = re.findall(r"<tr>\s*<td>(.*?)</td>", page) + re.findall("<th>(.*?)</th>", page)[1:]
+    assert set(names) == set(terms) and len(names) == len(rows) + 7
+    assert page.count("<figcaption") == page.count("<figure>") == 6
+    assert tiny.TEMPLATE in page
+
+
+def test_the_reports_lines_of_code_run(report, results, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(nl, "load_model", lambda _: tiny.model(tiny.SOME_MODELS[-1]))
+    method = results["comparison"].recommended
+    results["comparison"].discoveries[method][0].save(f"{method}.safetensors")
+    exec(html.unescape(re.search("<pre>(import .*?)</pre>", report.read_text("utf-8"), re.S)[1]))
+    assert "label" in capsys.readouterr().out
+
+
 def test_the_chosen_heads_are_outlined(report, results):
     found = results["found"]
     page = report.read_text("utf-8").split(get_plotlyjs())[1]
@@ -93,13 +126,10 @@ def test_a_page_takes_its_headings_from_keys_or_kinds(results, tmp_path):
 def test_a_browser_draws_every_figure_offline_with_users_words_as_typed(
     kind, report, results, tmp_path
 ):
-    from playwright.sync_api import sync_playwright
-
     path = report if kind == "report" else write_page(tmp_path / "page.html", NAME, results)
     requests, errors = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(offline=True)
+    on_a_phone = kind == "report"
+    with browser.page_of(390 if on_a_phone else 900, offline=True, has_touch=on_a_phone) as page:
         page.on("request", lambda request: requests.append(request.url))
         page.on("requestfailed", errors.append)
         page.on("pageerror", errors.append)
@@ -114,8 +144,14 @@ def test_a_browser_draws_every_figure_offline_with_users_words_as_typed(
         assert page.title().endswith(NAME)
         assert page.locator("h1").inner_text().endswith(NAME)
         assert page.locator("b").count() == 0
+        assert not any(page.evaluate(browser.FAULTS)), page.evaluate(browser.FAULTS)
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        zooms = page.locator(".js-plotly-plot").evaluate_all(
+            "x => x.map(y => y._fullLayout.dragmode)"
+        )
+        assert set(zooms) == {not on_a_phone and "zoom"}
     assert (requests, errors) == ([path.as_uri()], [])
     assert {title.split()[0] for title in buttons} == {"Download", "Zoom", "Pan", "Reset"}
     assert {f"Label: {label}" for label in LABELS} <= set(drawn)
-    assert any(NAME in text for text in drawn)
+    assert any(NAME.replace(" ", "") in text.replace(" ", "") for text in drawn)
     assert kind == "report" or {*LABELS, "<b>$x$"} <= set(drawn)

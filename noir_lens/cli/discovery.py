@@ -101,7 +101,8 @@ def discover(
     )
     scored = "cross-validated" if cross_validate else "held-out"
     lines = [
-        f"Scores are on {len(result.targets)} {scored} examples. {result.verdict}",
+        f"Scores are balanced accuracy on {len(result.targets)} {scored} examples.",
+        result.verdict,
         f"Chronometry: {curve.summary()}",
         *(f"{method}: {one.summary()}" for method, one in found.items()),
         result.recommendation,

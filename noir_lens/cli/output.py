@@ -26,24 +26,24 @@ def show(
         print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
         return
     if not table.empty:
-        print(
-            _names_flush_left(table).to_string(
-                index=False, float_format="{:.3g}".format, na_rep="-"
-            ),
-            end="\n\n",
-        )
+        print(_laid_out(table), end="\n\n")
     print(sentence(summary))
     for path in files.values():
         print(f"Wrote {path}")
 
 
-def _names_flush_left(table: "pd.DataFrame") -> "pd.DataFrame":
-    heading, *names = cells = [table.columns[0], *table.iloc[:, 0]]
-    if not all(isinstance(cell, str) for cell in cells):
-        return table
-    width = max(map(len, cells))
-    padded = table.assign(**{heading: [name.ljust(width) for name in names]})
-    return padded.rename(columns={heading: heading.ljust(width)})
+def _laid_out(table: "pd.DataFrame") -> str:
+    """Columns two spaces apart. Names in the first are flush left, and all else flush right."""
+    columns = []
+    for place, heading in enumerate(table.columns):
+        cells = table.iloc[:, [place]].to_string(
+            index=False, header=False, float_format="{:.3g}".format, na_rep="-"
+        )
+        lines = [str(heading), *(line.strip() for line in cells.split("\n"))]
+        align = str.ljust if not place and isinstance(table.iat[0, 0], str) else str.rjust
+        width = max(map(len, lines))
+        columns.append([align(line, width) for line in lines])
+    return "\n".join(map("  ".join, zip(*columns, strict=True)))
 
 
 def _plain(value: Any) -> Any:

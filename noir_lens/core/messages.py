@@ -51,7 +51,8 @@ class _CellLine:
     _output: Any = None
 
     def write(self, text: str) -> None:
-        line = {"text/plain": text.strip()} if text.strip() else {}
+        text = text.replace("\x1b[A", "").strip()  # with which a nested bar moves up a line
+        line = {"text/plain": text} if text else {}
         if self._output:
             self._output.update(line, raw=True)
         elif line:

@@ -114,7 +114,7 @@ def crystallization(several: Sequence[Curves], panels: Sequence[str], subject: s
         f"{shown}{f' ({theme.escaped(subject, 70)})' * bool(subject)}, with 95% intervals. {note}",
         panels=[_PANELS[panel].title for panel in panels] if panels[1:] else (),
         rows=rows,
-        height=inner + 190 + 20 * (len(several) // 2 + len(panels) // 2),
+        height=inner + 190 + 20 * (len(several) + len(panels) // 2),
         reading=_READING * plain,
         horizontal_spacing=0.17,
         vertical_spacing=_GAP / inner,
@@ -194,8 +194,9 @@ def _styled(
 def _name_sides(drawn: go.Figure, curves: Curves, depth: float) -> None:
     """Write what lies to each side of the half-way point, where the curve leaves room."""
     at = {"x": curves.place(depth, False), "yref": "y domain", "showarrow": False, "borderpad": 4}
-    for text, room, y, side in (("open", depth, 1, "right"), ("decided", 1 - depth, 0, "left")):
-        if room > 0.1:
+    sides = (("undecided", depth, 1, "right"), ("decided", 1 - depth, 0, "left"))
+    for text, room, y, side in sides:
+        if room > len(text) / 50:  # about as many letters as a column holds
             drawn.add_annotation(**at, text=f"<i>{text}</i>", y=y, xanchor=side)
 
 

@@ -21,10 +21,10 @@ def differences(
     drawn = theme.figure(
         "What has changed, and what that does to the answer",
         f"From {before} to {after}, on {theme.escaped(task, 24)}. Effects are first-order.",
-        panels=["Size of the effect", "Mean effect (blue helps)", "Each example's margin"],
+        panels=["Size of the effect (logits)", "Mean effect (blue helps)", "Each example's margin"],
         rows=2,
         height=2 * theme.map_height(len(sizes)) - 30,
-        horizontal_spacing=0.26,
+        horizontal_spacing=0.24,
         vertical_spacing=0.18,
     )
     mlp = sizes.shape[1] - 1
@@ -35,7 +35,7 @@ def differences(
         place = {"row": 1, "col": col}
         hover = "%{customdata}: %{z:.3g} logits<extra></extra>"
         style = {"signed": values is means, "customdata": parts, "hovertemplate": hover}
-        theme.add_head_map(drawn, values, "logits", **style, **place)
+        theme.add_head_map(drawn, values, "", **style, **place)
         drawn.update_xaxes(tickvals=[*ticks, mlp], ticktext=[*map(str, ticks), "MLP"], **place)
         drawn.add_vline(mlp - 0.5, line={"color": theme.GREY, "width": 1}, **place)
     ends = [margins.min(), margins.max()]

@@ -63,7 +63,8 @@ def topology(maps: Maps, unsteady: Sequence[str], name: str, control_auroc: floa
         panels=[_MAPS[measure][0] for measure in shown],
         rows=rows,
         height=60 + each * rows,
-        horizontal_spacing=0.26,
+        shared_yaxes=True,
+        horizontal_spacing=0.22,
         vertical_spacing=90 / (each * rows - 85),
     )
     for i, measure in enumerate(shown):
@@ -71,7 +72,7 @@ def topology(maps: Maps, unsteady: Sequence[str], name: str, control_auroc: floa
         style: dict[str, Any] = {"signed": measure in _SIGNED, "row": i // 2 + 1, "col": i % 2 + 1}
         style["opacity"] = _FAINT if measure in unsteady else 1
         theme.add_head_map(drawn, factor * maps[measure], unit, **style)
-    return drawn
+    return drawn.update_yaxes(title=None, col=2)
 
 
 def fingerprint(model: str, columns: Sequence[Column]) -> go.Figure:

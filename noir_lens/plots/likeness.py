@@ -58,17 +58,17 @@ def tree(
         shade = {"fillcolor": theme.faded(theme.INK, 0.15), "line_width": 0, "showlegend": True}
         drawn.add_vrect(0, between_seeds, name="Distance between seeds of one model", **shade)
     names = [theme.escaped(distances.index[leaf], 28) for leaf in branches["leaves"]]
-    drawn.update_yaxes(theme.named_axis("", names), showgrid=False, autorange="reversed")
-    return drawn.update_xaxes(title="Distance between fingerprints", rangemode="tozero")
+    drawn.update_yaxes(theme.named_axis("", names), showgrid=False, range=[len(names) - 0.5, -0.5])
+    reach = 1.04 * np.nanmax([joins[:, 2].max(), between_seeds]) or 1.0
+    return drawn.update_xaxes(title="Distance between fingerprints", range=[0, reach])
 
 
 def profiles(task: str, table: pd.DataFrame, mismatches: Sequence[str]) -> go.Figure:
     """From a table of `model`, `measure`, `depth`, `value`, `low` and `high`."""
     title = f"Profiles by relative depth on {theme.escaped(task)}"
+    names = {measure: _PROFILES[measure][0] for measure in table["measure"].unique()}
     note = BANDS if table["model"].nunique() <= _MOST_BANDS else "Means over seeds and templates."
-    drawn, places = _grid(
-        title, caution(mismatches) or note, set(table["measure"]), horizontal_spacing=0.14
-    )
+    drawn, places = _grid(title, caution(mismatches) or note, names, horizontal_spacing=0.14)
     for measure, place in places.items():
         _, unit, factor = _PROFILES[measure]
         lines = table[table["measure"] == measure].groupby("model", sort=False)
@@ -101,8 +101,8 @@ def correlations(
     drawn, places = _grid(
         f"How alike the profiles are on {theme.escaped(task)}",
         caution(mismatches)
-        or "Spearman's rank correlation over depth. Full blue is 1, the same order, and orange is -1.",
-        set(matrices),
+        or "Spearman's rank correlation over depth: blue is 1, the same order, and orange is -1.",
+        {measure: measure.capitalize() for measure in matrices},
         horizontal_spacing=0.03,
         shared_yaxes=True,
     )
@@ -124,16 +124,16 @@ def correlations(
 
 
 def _grid(
-    title: str, subtitle: str, measures: set[str], **grid: Any
+    title: str, subtitle: str, names: Mapping[str, str], **grid: Any
 ) -> tuple[go.Figure, dict[str, dict[str, int]]]:
-    """A figure with a panel for each measure, and the place of each."""
-    shown = [measure for measure in _PROFILES if measure in measures]
+    """A figure with a panel for each measure that has a name, and the place of each."""
+    shown = [measure for measure in _PROFILES if measure in names]
     places = {x: {"row": i // _ACROSS + 1, "col": i % _ACROSS + 1} for i, x in enumerate(shown)}
     rows = places[shown[-1]]["row"]
     drawn = theme.figure(
         title,
         subtitle,
-        panels=[_PROFILES[measure][0] for measure in shown],
+        panels=[names[measure] for measure in shown],
         rows=rows,
         cols=_ACROSS,
         height=170 + 230 * rows,

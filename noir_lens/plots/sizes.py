@@ -128,7 +128,7 @@ def _lines(rows: list[list[_Panel]], width: int, font: float) -> list[list[_Pane
             panel.x.title.text = panel.x.title.text or x_title
             panel.height = min(panel.height, max(12, _TIGHT * names) * font)
         elif not (names or panel.cells):
-            panel.height = min(panel.height, max(12 * font, 0.6 * room))
+            panel.height = min(panel.height, max(12 * font, 0.7 * room))
     return lines
 
 

@@ -32,13 +32,14 @@ def test_the_sliders_start_on_the_steering_that_was_found(model, options):
 
 @pytest.mark.parametrize("mask", ["heads", "slices"])
 def test_a_layer_that_was_not_searched_scores_as_a_search_of_it_would(model, mask):
-    explorer = nl.discover(model, TRAIN, layers=[2], mask=mask).explore(model, TRAIN)
+    found = nl.discover(model, TRAIN, layers=[2], mask=mask)
+    explorer, way = found.explore(model, TRAIN), [*found.chosen["sign"], 1][0]
     trials = nl.discover(model, TRAIN, layers=[0], magnitude=6.0, mask=mask).trials[1:]
     for trial in trials.itertuples():
         for name, value in {
             "layer": 0,
             "heads": trial.n_heads,
-            "magnitude": 6 * trial.sign,
+            "magnitude": 6 * trial.sign * way,
         }.items():
             explorer.sliders[name].value = value
         loss = stats.log_loss(explorer.logits, TRAIN.targets)
@@ -129,3 +130,14 @@ def test_of_a_task_too_large_to_train_on_a_sample_is_shown_under_its_own_row_num
 def test_an_empty_task_is_refused(model, found):
     with pytest.raises(nl.NoirLensError, match="no examples"):
         found.explore(model, TRAIN[:0])
+
+
+def test_the_magnitude_starts_as_the_summary_gives_it_whatever_the_sign(model):
+    signs = set()
+    for layer in range(3):
+        for train in (TRAIN, TRAIN.replace(labels=TRAIN.labels[::-1])):
+            found = nl.discover(model, train, layers=[layer])
+            explorer = found.explore(model, train)
+            signs |= set(found.chosen["sign"])
+            assert explorer.sliders["magnitude"].value == pytest.approx(found.magnitude or 0)
+    assert signs == {-1, 1}

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import plotly.io as pio
 import pytest
 import torch
@@ -17,8 +18,13 @@ from noir_lens import plots
 from noir_lens.cli.figures import plot
 from noir_lens.instruments.label_lens import Chronometry
 from noir_lens.instruments.task_reading import probe_scores
-from noir_lens.plots import theme
+from noir_lens.plots import fingerprints, theme
 from noir_lens.steering.evaluation import Evaluation
+
+CURVES = pd.DataFrame(
+    {"layer": range(3)}
+    | {f"{name}{end}": 0.5 for name in ("lens", "probe") for end in ("", "_low", "_high")}
+)
 
 
 def planted(n_layers=6, layer=3, n_labels=2, n=60, **fields):
@@ -53,10 +59,12 @@ def test_the_curves_are_each_classs_probability_and_both_aurocs():
     unbiased = curve.logits - curve.logits.mean(0)
     np.testing.assert_allclose(centred.y, softmax(unbiased, -1)[second, :, 1].mean(0))
     aurocs = np.array([roc_auc_score(second, x) for x in np.diff(curve.logits)[..., 0].T])
-    np.testing.assert_allclose(lines(figure, "AUROC of the lens")[0].y, aurocs)
-    np.testing.assert_allclose(lines(figure, "AUROC of a linear")[0].y, 1 - aurocs, atol=1e-12)
+    np.testing.assert_allclose(lines(figure, "Read by the lens")[-1].y, aurocs)
+    np.testing.assert_allclose(lines(figure, "Linear probe")[0].y, 1 - aurocs, atol=1e-12)
     (mark,) = dashes(figure)
-    assert 2.5 <= mark <= 3 and len(curve.plot().layout.annotations) == 0
+    assert 2.5 <= mark <= 3
+    sides = [(note.text, note.x, note.xanchor) for note in curve.plot().layout.annotations]
+    assert sides == [("<i>undecided</i>", mark, "right"), ("<i>decided</i>", mark, "left")]
 
 
 def test_a_band_is_about_two_standard_errors_to_each_side():
@@ -87,8 +95,8 @@ def test_a_curve_with_no_layer_no_probe_or_many_classes_is_still_drawn():
     never = replace(planted(), logits=np.zeros((60, 6, 2)))
     assert not dashes(never.plot())
     unprobed = replace(planted(), probe_scores=np.empty((0, 6, 2)), probe_targets=np.empty(0, int))
-    assert not lines(unprobed.plot(panels="auroc"), "AUROC of a linear")
-    assert lines(planted(n_labels=12).plot(panels=["probability"]), "Right label")
+    assert not lines(unprobed.plot(panels="auroc"), "Linear probe")
+    assert lines(planted(n_labels=12).plot(panels=["probability"]), "Read by the lens")
 
 
 def test_overlaid_curves_take_the_names_that_are_given():
@@ -99,12 +107,42 @@ def test_overlaid_curves_take_the_names_that_are_given():
             planted().plot(planted(), **options)
 
 
-def test_a_head_map_has_layers_across_and_outlines_the_chosen_heads():
+def test_a_head_map_has_layers_down_and_outlines_the_chosen_heads():
     values = np.arange(12.0).reshape(3, 4)
-    figure = plots.head_maps(values - 8, values, [(2, 1)])
-    assert figure.data[1].z[1][2] == values[2, 1]
+    figure = plots.head_maps(values - 8, values, -values, "a donor", [(2, 1)])
+    assert figure.data[1].z[2][1] == values[2, 1]
+    assert figure.layout.yaxis.range == (2.5, -0.5)
     assert (figure.data[0].zmin, figure.data[0].zmax) == (-8, 8)
-    assert [(shape.x0, shape.y0) for shape in figure.layout.shapes] == [(1.5, 0.5)] * 2
+    assert [(shape.x0, shape.y0) for shape in figure.layout.shapes] == [(0.5, 1.5)] * 3
+
+
+def test_a_head_that_helps_is_positive_in_a_fingerprint_too():
+    maps = {"attribution": np.array([[0, -2.0], [0, 0], [1, 0]])}  # negative helps, in the array
+    column = fingerprints.Column("t", CURVES, None, maps, ())
+    assert fingerprints.topology(maps, (), "m", 0.5).data[0].z[0][1] == 2
+    assert fingerprints.fingerprint("m", [column]).data[-1].z[1][0] == 2
+
+
+def test_many_models_go_in_blocks_that_keep_their_names_and_share_a_scale():
+    columns = [
+        fingerprints.Column(f"model-{i}", CURVES, 0.5, {"influence": np.full((3, 2), i + 1.0)}, ())
+        for i in range(8)
+    ]
+    figure = fingerprints.side_by_side("t", columns, [])
+    maps = [trace for trace in figure.data if trace.type == "heatmap"]
+    assert [trace.z[0][0] for trace in maps] == list(range(1, 9))
+    assert {trace.zmax for trace in maps} == {8} and sum(x.showscale for x in maps) == 1
+    for i, (trace, note) in enumerate(zip(maps, figure.layout.annotations, strict=False)):
+        left, right = figure.layout[f"xaxis{trace.xaxis[1:]}"].domain
+        assert f"model-{i}" in note.text and left < note.x < right and right - left > 0.25
+
+
+def test_a_token_shows_its_spaces_and_no_broken_character():
+    assert [theme.token(x) for x in (" a b", "\ufffd\ufffd", "語 1/3")] == [
+        "·a·b",
+        "[byte]",
+        "語 1/3",
+    ]
 
 
 def test_labels_that_look_like_numbers_keep_their_order():
@@ -128,19 +166,25 @@ def test_plotlys_own_default_is_left_alone():
 def test_a_figure_is_refused_an_unknown_suffix_or_a_missing_browser(tmp_path, monkeypatch):
     with pytest.raises(nl.NoirLensError, match=r"\.svg"):
         plots.save_figure(theme.figure("x"), tmp_path / "x.bmp")
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("choreographer.browsers.Chromium.find_browser", lambda *_, **__: None)
     with pytest.raises(nl.NoirLensError, match="Chromium"):
         plots.save_figure(theme.figure("x"), tmp_path / "x.png")
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("suffix", "start"), [("PNG", b"\x89PNG"), ("svg", b"<svg"), ("pdf", b"%PDF")]
-)
+@pytest.mark.parametrize(("suffix", "start"), [("svg", b"<svg"), ("pdf", b"%PDF")])
 def test_images_are_written_by_suffix(tmp_path, suffix, start):
     path = plots.save_figure(planted().plot(), tmp_path / f"curve.{suffix}")
     assert path.read_bytes().startswith(start)
+
+
+@pytest.mark.slow
+def test_a_png_for_a_column_is_three_and_a_quarter_inches_wide(tmp_path):
+    plot([planted().save(tmp_path / "curve")], out=tmp_path / "curve.PNG", size="column")
+    png = (tmp_path / "curve.PNG").read_bytes()
+    pixels, per_metre = (int.from_bytes(png[png.index(x) + 4 :][:4]) for x in (b"IHDR", b"pHYs"))
+    assert pixels / per_metre / 0.0254 == pytest.approx(3.25, abs=0.01)
 
 
 def test_the_command_puts_chronometries_in_one_figure_and_refuses_a_mixture(tmp_path, monkeypatch):

@@ -1,0 +1,122 @@
+"""A user's sitting in a real JupyterLab, in a narrow window."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import browser
+import nbformat
+import numpy as np
+import pytest
+
+CELLS = [
+    f"import sys; sys.path.insert(0, {str(Path(browser.__file__).parent)!r})\n"
+    "import numpy as np, tiny, noir_lens as nl\n"
+    "model, (train, held_out) = tiny.model(tiny.SOME_MODELS[-1]), tiny.task(70).split(40)",
+    "import time\n"
+    "from noir_lens.core.messages import notify, progress\n"
+    "notify('A notice.')\n"
+    "with progress('Waiting', 2, 'step') as bar: time.sleep(1.1); bar.update()",
+    "nl.chronometry(model, train).plot(panels=['decision', 'auroc'])",
+    "explorer = nl.discover(model, train, layers=[1]).explore(model, held_out)\nexplorer",
+]
+KEEP = (
+    "kept = nl.load(explorer.steering.save('kept.safetensors'))\n"
+    "np.save('margins.npy', nl.evaluate(model, held_out, kept).margins)\n"
+    "print('Kept', 'it')"
+)
+DOTS = """() => {
+  const plot = document.querySelector('.jupyter-widgets .js-plotly-plot');
+  return plot?.querySelector('.point') && plot._fullData.flatMap(trace => [...trace.y]);
+}"""
+
+
+@pytest.fixture
+def address(tmp_path):
+    """That of the notebook, on a server of our own that asks nothing of the network."""
+    cells = [nbformat.v4.new_code_cell(source) for source in (*CELLS, KEEP)]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "tour.ipynb")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, token = free.getsockname()[1], secrets.token_hex()
+    options = [
+        *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1"),
+        *(f"--port={port}", "--ServerApp.port_retries=0", f"--IdentityProvider.token={token}"),
+        *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+    ]
+    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    private = {name: str(tmp_path / ".jupyter") for name in folders}
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | private) as server:
+        try:
+            while not _listens(port):
+                assert server.poll() is None
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/lab/tree/tour.ipynb?token={token}"
+        finally:
+            server.terminate()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+@pytest.mark.slow
+def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(address, tmp_path):
+    with browser.page_of(900, 2400) as page:
+
+        def run(command):
+            page.evaluate("command => void jupyterapp.commands.execute(command)", command)
+
+        def dots():
+            return sorted(page.wait_for_function(DOTS, polling=200).json_value())
+
+        def check_is_clean(figures):
+            page.locator(".js-plotly-plot .xtitle").nth(figures - 1).wait_for()
+            shown = page.locator(".jp-Notebook .jp-OutputArea").all_inner_texts()
+            assert "A notice." in shown[1] and "Waiting" not in shown[1]
+            assert ".steering" in shown[3] and "Error" not in "".join(shown)
+            assert not page.locator("[data-mime-type$='stderr']").all_inner_texts()
+            assert page.evaluate(browser.FAULTS) == [[]] * figures
+
+        notebook = "window.jupyterapp?.shell.currentWidget"
+        page.set_default_timeout(180_000)
+        page.goto(address)
+        page.wait_for_function(f"{notebook}?.sessionContext?.session?.kernel", polling=200)
+        for _ in CELLS:
+            run("notebook:run-cell-and-select-next")
+        start = dots()
+        check_is_clean(figures=2)
+        page.screenshot(path="/tmp/scr/lab1.png")
+
+        track = page.locator(".widget-slider", has_text="Magnitude").locator(".noUi-base")
+        assert track.bounding_box()["width"] > 100
+        track.click(position={"x": 10, "y": 2})
+        page.evaluate(f"{notebook}.content.activeCellIndex = {len(CELLS)}")
+        page.wait_for_function(f"before => Math.min(...({DOTS})()) !== before", arg=start[0])
+        run("notebook:run-cell")
+        page.get_by_text("Kept it").wait_for()
+        margins = sorted(np.load(tmp_path / "margins.npy"))
+        assert dots() == pytest.approx(margins, abs=1e-3) and margins != pytest.approx(
+            start, abs=0.01
+        )
+
+        page.evaluate(f"{notebook}.context.save()")
+        page.reload()
+        assert dots() == pytest.approx(margins, abs=1e-3)
+        check_is_clean(figures=2)
+
+        page.evaluate(f"{notebook}.sessionContext.shutdown()")
+        page.reload()
+        page.locator(".jp-OutputArea-output", has_text="displaying widget").wait_for(
+            state="attached"
+        )
+        page.screenshot(path="/tmp/scr/lab2.png")
+        check_is_clean(figures=1)
