@@ -71,7 +71,7 @@ def test_the_report_explains_every_row_and_figure_and_shows_the_prompt(
     )
     assert [term for term, text in terms.items() if "elsewhere" in text] == ["&lt;mine&gt;"]
     names = re.findall(r"<tr>\s*<td>(.*?)</td>", page) + re.findall("<th>(.*?)</th>", page)[1:]
-    assert set(names) == set(terms) and len(names) == len(rows) + 7
+    assert sorted(map(html.unescape, names)) == sorted(map(html.unescape, terms))
     assert page.count("<figcaption") == page.count("<figure>") == 6
     assert tiny.TEMPLATE in page
 

@@ -26,7 +26,20 @@ _READING = (
     "Each dot is an example, and its margin is its label's logit less its best rival's. Above zero "
     "is right, so examples in the upper left are fixed, and those in the lower right broken."
 )
-_TABLE_STYLE = "<style>.widget-html .table :is(th, td) {padding: 0 .6em; text-align: left}</style>"
+_STYLE = (
+    "<style>.noir-lens .widget-html-content {line-height: 1.5}"
+    ".noir-lens :is(th, td) {padding: .1em .6em; text-align: left}</style>"
+)
+# Plotly's widget is drawn before it has a place, and measures that only when the window is resized.
+_REFIT = """export default {render({el}) {
+  let box;
+  const observer = new ResizeObserver(() => {
+    if (!box && (box = el.parentElement)) observer.observe(box);
+    window.dispatchEvent(new Event("resize"));
+  });
+  observer.observe(el);
+  return () => observer.disconnect();
+}}"""
 # Once its kernel is gone, JupyterLab puts a line of error in a widget's place. This hides it.
 _NOTE = (
     "<style>.jp-OutputArea-child:has(+ * .noir-lens-note) .jupyter-widgets.jp-OutputArea-output"
@@ -65,7 +78,7 @@ class Explorer:
         task: Examples,
     ) -> None:
         widgets = import_extra("ipywidgets", "notebook")
-        import_extra("anywidget", "notebook")  # plotly's FigureWidget is built on it
+        anywidget = import_extra("anywidget", "notebook")  # plotly's FigureWidget needs it too
         check_examples(task)
         task.check_every_class_occurs()
         net = as_network(model)
@@ -91,10 +104,11 @@ class Explorer:
             controls,
             self.status,
             self.figure,
-            widgets.HTML(_READING + _TABLE_STYLE),
+            widgets.HTML(_READING + _STYLE),
             self.table,
+            type("Refit", (anywidget.AnyWidget,), {"_esm": _REFIT})(),
         ]
-        self.widget = widgets.VBox(parts)
+        self.widget = widgets.VBox(parts).add_class("noir-lens")
         for slider in self.sliders.values():
             slider.observe(self._redraw, "value")
         self._redraw()
@@ -153,7 +167,7 @@ def _sliders(widgets: Any, plan: Sliders, way: int) -> dict[str, Any]:
     start, (low, high) = abs(plan.magnitude), sorted(way * end for end in plan.reach)
     # The slider snaps to its steps, so they are as fine as the summary's three digits.
     span = {"min": low, "max": high, "step": 10 ** (np.floor(np.log10(start or 1)) - 2)}
-    magnitude = widgets.FloatSlider(start, description="Magnitude", readout_format=".3~r", **span)
+    magnitude = widgets.FloatSlider(start, description="Magnitude", readout_format=".3r", **span)
     return sliders | {"magnitude": magnitude}
 
 

@@ -115,7 +115,7 @@ def _image(figure: go.Figure, image_format: str) -> bytes:
     try:
         # Left on, MathJax would be fetched from the network.
         image = kaleido.calc_fig_sync(figure, options, kopts={"mathjax": False})
-    except kaleido.errors.ChromeNotFoundError as error:
+    except import_extra("kaleido.errors", "images").ChromeNotFoundError as error:
         raise NoirLensError(
             f"Writing {image_format.upper()} needs Chrome, Chromium or Edge, and none was found; "
             "install one, put its path in BROWSER_PATH, or write .html."

@@ -111,7 +111,9 @@ def margins(
     drawn.update_xaxes(zero, title="Unsteered margin (logits)").update_yaxes(
         zero, title="Steered margin (logits)"
     )
-    return go.FigureWidget(drawn)
+    live = go.FigureWidget(drawn)
+    live._config = live._config | {"responsive": True}
+    return live
 
 
 def move_margins(drawn: Any, steered: Float[np.ndarray, " example"]) -> None:

@@ -15,7 +15,7 @@ from noir_lens.plots.text import height_of, wrapped
 
 WIDTH = 830
 """In pixels: that of a README, and of an image made from a figure that sets no width."""
-_NARROWEST = 500  # a notebook's output in a window of 900 pixels, beside the file browser
+_NARROWEST = 460  # a notebook's output in a window of 900 pixels, beside the file browser
 
 # Okabe and Ito's colours, which stay distinct under colour blindness, less their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

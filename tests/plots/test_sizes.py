@@ -1,4 +1,5 @@
 import inspect
+import json
 import re
 
 import browser
@@ -58,11 +59,11 @@ def test_a_plot_keeps_its_own_parameters_and_gains_a_size():
 
 def test_a_size_changes_no_number_and_leaves_the_original_alone(figures):
     for figure in figures.values():
-        before = figure.to_json()
+        before = json.loads(figure.to_json())
         for old, new in zip(figure.data, at("column", figure).data, strict=True):
             for values in {"x", "y", "z"} & set(old):
                 np.testing.assert_array_equal(old[values], new[values])
-        assert figure.to_json() == before
+        assert json.loads(figure.to_json()) == before
 
 
 def test_every_hover_names_its_values(figures):
@@ -84,10 +85,10 @@ def test_no_text_is_cut_or_overlaps_in_a_column_or_a_narrow_window(figures, tmp_
     # Without its `meta`, a page shows a figure as a notebook does, and not in its form for phones.
     shown += [go.Figure(figure).update_layout(meta=None) for figure in figures.values()]
     mine = go.Figure(figures["fingerprints"]).update_layout(font={"family": "serif", "size": 7})
-    with browser.page_of(550) as page:
+    with browser.page_of(495) as page:
         page.goto(write_figures(tmp_path / "all.html", "All", shown).as_uri())
         faults = page.evaluate(browser.FAULTS)
         assert faults == [[]] * len(shown)
-        page.goto(save_figure(mine.update_layout(width=500), tmp_path / "mine.html").as_uri())
+        page.goto(save_figure(mine.update_layout(width=460), tmp_path / "mine.html").as_uri())
         families, sizes = zip(*page.evaluate(FONTS), strict=True)
     assert set(families) == {"serif"} and max(sizes) == 10  # the title's is 1.4 times the font's

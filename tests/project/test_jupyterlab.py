@@ -80,11 +80,11 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
 
         def check_is_clean(figures):
             page.locator(".js-plotly-plot .xtitle").nth(figures - 1).wait_for()
+            page.wait_for_function(f"!({browser.FAULTS})().flat().length", polling=200)
             shown = page.locator(".jp-Notebook .jp-OutputArea").all_inner_texts()
             assert "A notice." in shown[1] and "Waiting" not in shown[1]
             assert ".steering" in shown[3] and "Error" not in "".join(shown)
             assert not page.locator("[data-mime-type$='stderr']").all_inner_texts()
-            assert page.evaluate(browser.FAULTS) == [[]] * figures
 
         notebook = "window.jupyterapp?.shell.currentWidget"
         page.set_default_timeout(180_000)
@@ -92,6 +92,8 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
         page.wait_for_function(f"{notebook}?.sessionContext?.session?.kernel", polling=200)
         for _ in CELLS:
             run("notebook:run-cell-and-select-next")
+        page.locator(".noir-lens-note, [data-mime-type$='stderr']").first.wait_for()
+        assert not page.locator("[data-mime-type$='stderr']").all_inner_texts()
         start = dots()
         check_is_clean(figures=2)
         page.screenshot(path="/tmp/scr/lab1.png")
