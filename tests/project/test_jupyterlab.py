@@ -101,7 +101,7 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
         track = page.locator(".widget-slider", has_text="Magnitude").locator(".noUi-base")
         assert track.bounding_box()["width"] > 100
         track.click(position={"x": 10, "y": 2})
-        page.evaluate(f"{notebook}.content.activeCellIndex = {len(CELLS)}")
+        page.evaluate(f"({notebook}.content).activeCellIndex = {len(CELLS)}")
         page.wait_for_function(f"before => Math.min(...({DOTS})()) !== before", arg=start[0])
         run("notebook:run-cell")
         page.get_by_text("Kept it").wait_for()
