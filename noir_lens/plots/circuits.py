@@ -79,13 +79,13 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
     grids = {x: table.pivot(index="layer", columns="head", values=x).to_numpy() for x in _MEASURES}
     drawn = theme.figure(
         *titles,
-        panels=[*_MEASURES.values(), "One against the other"],
+        panels=[*_MEASURES.values(), "Compared"],
         height=theme.map_height(len(grids["effect"])),
         horizontal_spacing=0.07,
     )
-    drawn.update_xaxes(domain=[0, 0.26], col=1).update_xaxes(domain=[0.28, 0.54], col=2)
-    drawn.update_xaxes(domain=[0.77, 1], col=3)
-    for annotation, middle in zip(drawn.layout.annotations, (0.13, 0.41, 0.885), strict=True):
+    drawn.update_xaxes(domain=[0, 0.23], col=1).update_xaxes(domain=[0.25, 0.48], col=2)
+    drawn.update_xaxes(domain=[0.78, 1], col=3)
+    for annotation, middle in zip(drawn.layout.annotations, (0.115, 0.365, 0.89), strict=True):
         annotation.x = middle
     reach = _reach(table)
     for col, grid in enumerate(grids.values(), 1):
@@ -110,9 +110,7 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
         row=1,
         col=3,
     )
-    drawn.update_xaxes(title="Real patching (logits)", col=3).update_yaxes(
-        title="Attribution", col=3
-    )
+    drawn.update_xaxes(title="Real (logits)", col=3).update_yaxes(title="Attribution", col=3)
     return drawn.update_layout(showlegend=False)
 
 

@@ -194,9 +194,10 @@ def _styled(
 def _name_sides(drawn: go.Figure, curves: Curves, depth: float) -> None:
     """Write what lies to each side of the half-way point, where the curve leaves room."""
     at = {"x": curves.place(depth, False), "yref": "y domain", "showarrow": False, "borderpad": 4}
-    sides = (("undecided", depth, 1, "right"), ("decided", 1 - depth, 0, "left"))
+    before = depth - 0.5 / curves.n_layers  # the share of the axis
+    sides = (("undecided", before, 1, "right"), ("decided", 1 - before, 0, "left"))
     for text, room, y, side in sides:
-        if room > len(text) / 50:  # about as many letters as a column holds
+        if room > len(text) / 40:  # about as many letters as a column holds
             drawn.add_annotation(**at, text=f"<i>{text}</i>", y=y, xanchor=side)
 
 

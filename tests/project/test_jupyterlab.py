@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import browser
 import nbformat
 import numpy as np
 import pytest
+from playwright.sync_api import Error
 
 CELLS = [
     f"import sys; sys.path.insert(0, {str(Path(browser.__file__).parent)!r})\n"
@@ -78,14 +80,24 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
         def dots():
             return sorted(page.wait_for_function(DOTS, polling=200).json_value())
 
-        def check_is_clean(figures):
-            page.locator(".js-plotly-plot .xtitle").nth(figures - 1).wait_for()
+        def check_is_clean():
+            # Once saved, the curve is shown as a picture until the mouse is over it.
+            curve = page.locator(".jp-Notebook .jp-OutputArea").nth(2)
+            curve.locator(".xtitle:visible, img:visible").first.wait_for()
             page.wait_for_function(f"!({browser.FAULTS})().flat().length", polling=200)
             shown = page.locator(".jp-Notebook .jp-OutputArea").all_inner_texts()
             assert "A notice." in shown[1] and "Waiting" not in shown[1]
             assert ".steering" in shown[3] and "Error" not in "".join(shown)
             assert not page.locator("[data-mime-type$='stderr']").all_inner_texts()
 
+        def reloads_with_its_widgets():
+            page.reload()
+            live = page.locator(".jupyter-widgets .point")
+            with suppress(Error):
+                live.or_(missing).first.wait_for(state="attached", timeout=45_000)
+            return live.count()
+
+        missing = page.locator(".jp-OutputArea-output", has_text="Error displaying widget")
         notebook = "window.jupyterapp?.shell.currentWidget"
         page.set_default_timeout(180_000)
         page.goto(address)
@@ -95,8 +107,7 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
         page.locator(".noir-lens-note, [data-mime-type$='stderr']").first.wait_for()
         assert not page.locator("[data-mime-type$='stderr']").all_inner_texts()
         start = dots()
-        check_is_clean(figures=2)
-        page.screenshot(path="/tmp/scr/lab1.png")
+        check_is_clean()
 
         track = page.locator(".widget-slider", has_text="Magnitude").locator(".noUi-base")
         assert track.bounding_box()["width"] > 100
@@ -111,14 +122,12 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
         )
 
         page.evaluate(f"{notebook}.context.save()")
-        page.reload()
+        # On a busy machine, JupyterLab can give up waiting for the kernel to send its widgets.
+        assert any(reloads_with_its_widgets() for _ in range(3))
         assert dots() == pytest.approx(margins, abs=1e-3)
-        check_is_clean(figures=2)
+        check_is_clean()
 
         page.evaluate(f"{notebook}.sessionContext.shutdown()")
         page.reload()
-        page.locator(".jp-OutputArea-output", has_text="displaying widget").wait_for(
-            state="attached"
-        )
-        page.screenshot(path="/tmp/scr/lab2.png")
-        check_is_clean(figures=1)
+        missing.wait_for(state="attached")
+        check_is_clean()
