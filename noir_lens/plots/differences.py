@@ -24,7 +24,7 @@ def differences(
         panels=["Size of the effect (logits)", "Mean effect (blue helps)", "Each example's margin"],
         rows=2,
         height=2 * theme.map_height(len(sizes)) - 30,
-        horizontal_spacing=0.24,
+        horizontal_spacing=0.28,
         vertical_spacing=0.18,
     )
     mlp = sizes.shape[1] - 1

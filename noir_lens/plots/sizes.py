@@ -112,13 +112,14 @@ def _lines(rows: list[list[_Panel]], width: int, font: float) -> list[list[_Pane
     panels = [panel for row in rows for panel in row]
     if any(note.xanchor == "left" for panel in panels for note in panel.titles):
         return rows
-    first, most = panels[0].y.to_plotly_json(), max(map(len, rows))
+    y_title, most = panels[0].y.title.text, max(map(len, rows))
     shares_y = any(panel.y.showticklabels is False for panel in panels)
     for across in range(most, 0, -1):
         lines = [panels[i : i + across] for i in range(0, len(panels), across)]
         for i, panel in enumerate(panels if shares_y else ()):
-            panel.y.showticklabels = starts = i % across == 0
-            panel.y.title = first.get("title") if starts else None
+            if panel.y.title.text in (None, y_title):
+                panel.y.showticklabels = starts = i % across == 0
+                panel.y.title.text = y_title if starts else None
         if (room := _across(lines, width, font)[2]) >= (8 if len(panels) > 3 else 11) * font:
             break
     x_title = next(filter(None, (panel.x.title.text for panel in panels)), None)

@@ -202,7 +202,7 @@ def add_head_map(
     )
     axes = {"x": panel.xaxis, "y": panel.yaxis}
     axes[layer].update(counting_axis("Layer", values.shape[0]), mirror=True, showgrid=False)
-    axes[head].update(counting_axis("Head", values.shape[1]), mirror=True, showgrid=False)
+    axes[head].update(counting_axis("Head", values.shape[1], 6), mirror=True, showgrid=False)
     if not layers_across:
         panel.yaxis.range = panel.yaxis.range[::-1]
 

@@ -66,6 +66,15 @@ def test_a_size_changes_no_number_and_leaves_the_original_alone(figures):
         assert json.loads(figure.to_json()) == before
 
 
+def test_a_panel_keeps_its_own_axis_and_a_stacked_one_gets_the_shared_one(figures):
+    titles = {
+        size: [axis.title.text for axis in at(size, figures["patching"]).select_yaxes()]
+        for size in ("column", "page")
+    }
+    assert titles["column"] == ["Layer", "Layer", "Attribution"]
+    assert titles["page"] == ["Layer", None, "Attribution"]
+
+
 def test_every_hover_names_its_values(figures):
     for trace in (trace for figure in figures.values() for trace in figure.data):
         if trace.hoverinfo != "skip" and not np.array_equal(trace.x, [None]):
