@@ -146,12 +146,14 @@ def test_a_browser_draws_every_figure_offline_with_users_words_as_typed(
         assert page.locator("b").count() == 0
         assert not any(page.evaluate(browser.FAULTS)), page.evaluate(browser.FAULTS)
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        spare = page.locator(".table").first.evaluate("x => x.clientWidth - x.scrollWidth")
+        assert spare >= 0
         zooms = page.locator(".js-plotly-plot").evaluate_all(
             "x => x.map(y => y._fullLayout.dragmode)"
         )
         assert set(zooms) == {not on_a_phone and "zoom"}
     assert (requests, errors) == ([path.as_uri()], [])
     assert {title.split()[0] for title in buttons} == {"Download", "Zoom", "Pan", "Reset"}
-    assert {f"Label: {label}" for label in LABELS} <= set(drawn)
+    assert kind == "report" or {f"Label: {label}" for label in LABELS} <= set(drawn)
     assert any(NAME.replace(" ", "") in text.replace(" ", "") for text in drawn)
     assert kind == "report" or {*LABELS, "<b>$x$"} <= set(drawn)

@@ -58,7 +58,7 @@ th:first-child, td:first-child {{ text-align: left }}
 .verdict {{ font-size: 1.1em; padding: 0.8em 1em; background: {theme.faded(theme.BLUE, 0.08)};
             border-left: 4px solid {theme.BLUE} }}
 .note {{ color: {theme.GREY}; font-size: 13px }}
-@media (max-width: 700px) {{ table {{ font-size: 11px }} th, td {{ padding: 0.3em 0.25em }} }}
+@media (max-width: 700px) {{ table {{ font-size: 10px }} th, td {{ padding: 0.3em 0.25em }} }}
 """
 
 
