@@ -16,7 +16,7 @@ from noir_lens.plots import theme
 _HELPS = "Helps the answer (logits)"
 _MEASURES = {"effect": "Real patching", "attribution": "Attribution"}
 _MOST_ROWS = 16
-_MOST_TOKENS = 48
+_MOST_TOKENS = 30  # as many as a narrow window holds across
 
 
 def patching(
@@ -41,8 +41,8 @@ def attention(
     model: str,
 ) -> go.Figure:
     """A panel for each head, with a row for each token that attends."""
-    cols = min(len(names), 3 if len(tokens) <= 20 else 1 if len(tokens) > 32 else 2)
-    rows, side = math.ceil(len(names) / cols), min(680 // cols, 30 * len(tokens) + 60, 560)
+    cols = min(len(names), 3, max(_MOST_TOKENS // len(tokens), 1))
+    rows, side = math.ceil(len(names) / cols), min(680 // cols, 18 * len(tokens) + 60, 560)
     drawn = theme.figure(
         "What each head attends to",
         f"{theme.escaped(model, 64)}. Each row is a token, and shades the tokens that it reads.",
@@ -71,7 +71,7 @@ def attention(
     )
     drawn.update_xaxes(_token_axis(tokens), tickangle=-90, mirror=True)
     return drawn.update_yaxes(
-        _token_axis(tokens), autorange="reversed", showgrid=False, mirror=True
+        _token_axis(tokens, side // 13), autorange="reversed", showgrid=False, mirror=True
     )
 
 
@@ -79,13 +79,13 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
     grids = {x: table.pivot(index="layer", columns="head", values=x).to_numpy() for x in _MEASURES}
     drawn = theme.figure(
         *titles,
-        panels=[*_MEASURES.values(), "One against the other"],
+        panels=[*_MEASURES.values(), "Compared"],
         height=theme.map_height(len(grids["effect"])),
         horizontal_spacing=0.07,
     )
-    drawn.update_xaxes(domain=[0, 0.27], col=1).update_xaxes(domain=[0.31, 0.58], col=2)
-    drawn.update_xaxes(domain=[0.75, 1], col=3)
-    for annotation, middle in zip(drawn.layout.annotations, (0.135, 0.445, 0.875), strict=True):
+    drawn.update_xaxes(domain=[0, 0.23], col=1).update_xaxes(domain=[0.25, 0.48], col=2)
+    drawn.update_xaxes(domain=[0.78, 1], col=3)
+    for annotation, middle in zip(drawn.layout.annotations, (0.115, 0.365, 0.89), strict=True):
         annotation.x = middle
     reach = _reach(table)
     for col, grid in enumerate(grids.values(), 1):
@@ -93,6 +93,7 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
             drawn, grid, _HELPS, signed=True, col=col, zmin=-reach, zmax=reach, showscale=col == 2
         )
     drawn.update_yaxes(title=None, showticklabels=False, col=2)
+    drawn.data[1].colorbar.title = {"text": "logits", "side": "top"}
 
     line = {"mode": "lines", "line": {"color": theme.GRID}, "hoverinfo": "skip"}
     drawn.add_scatter(x=[-reach, reach], y=[-reach, reach], **line, row=1, col=3)
@@ -104,15 +105,12 @@ def _by_head(table: pd.DataFrame, titles: tuple[str, str]) -> go.Figure:
         customdata=table["part"],
         mode="markers+text",
         textposition=np.where(table["effect"] > 0, "middle left", "middle right"),
-        textfont_size=10,
         marker={"color": theme.INK, "size": 5, "opacity": 0.7},
         hovertemplate="%{customdata}: %{x:.3g} patched, %{y:.3g} attributed<extra></extra>",
         row=1,
         col=3,
     )
-    drawn.update_xaxes(title="Real patching (logits)", col=3).update_yaxes(
-        title="Attribution", col=3
-    )
+    drawn.update_xaxes(title="Real (logits)", col=3).update_yaxes(title="Attribution", col=3)
     return drawn.update_layout(showlegend=False)
 
 
@@ -125,27 +123,30 @@ def _by_position(table: pd.DataFrame, titles: tuple[str, str], tokens: Sequence[
                 parts, table["effect"].abs().groupby(table["part"]).max().nlargest(_MOST_ROWS).index
             )
         ]
-    height = theme.map_height(len(parts)) + 50
+    stacked = 2 * len(tokens) > _MOST_TOKENS
+    height = (1 + stacked) * (theme.map_height(len(parts)) - 70) + 120
     drawn = theme.figure(
         *titles,
         panels=list(_MEASURES.values()),
+        rows=1 + stacked,
         height=height,
         shared_yaxes=True,
         horizontal_spacing=0.03,
+        vertical_spacing=120 / (height - 120),
     )
     reach, shown = _reach(table), [theme.token(token) for token in tokens]
-    for col, measure in enumerate(_MEASURES, 1):
+    places = [{"row": 1, "col": 1}, {"row": 1 + stacked, "col": 2 - stacked}]
+    for place, measure in zip(places, _MEASURES, strict=True):
         drawn.add_heatmap(
             z=table.pivot(index="part", columns="position", values=measure).loc[parts].to_numpy(),
             customdata=[[f"{part} at {token}" for token in shown] for part in parts],
             coloraxis="coloraxis",
             hovertemplate="%{customdata}: %{z:.3g} logits<extra></extra>",
-            row=1,
-            col=col,
+            **place,
         )
     scale = {"colorscale": theme.DIVERGING, "cmin": -reach, "cmax": reach}
-    drawn.update_layout(coloraxis=scale | {"colorbar": theme.colour_bar(drawn, _HELPS, col=2)})
-    drawn.update_xaxes(_token_axis(tokens, _MOST_TOKENS // 2), tickangle=-90, mirror=True)
+    drawn.update_layout(coloraxis=scale | {"colorbar": theme.colour_bar(drawn, _HELPS, **place)})
+    drawn.update_xaxes(_token_axis(tokens), tickangle=-90, mirror=True)
     rows = (
         theme.named_axis("Head", parts.tolist())
         if "head" in table
@@ -161,7 +162,7 @@ def _bars(table: pd.DataFrame, titles: tuple[str, str], tokens: Sequence[str] | 
         errors = (
             {"array": 1.96 * table["error"], "color": theme.GREY} if measure == "effect" else None
         )
-        hover = f"{name}: %{{y:.3g}} logits<extra></extra>"
+        hover = f"%{{x}}: %{{y:.3g}} logits<extra>{name}</extra>"
         drawn.add_bar(y=table[measure], name=name, error_y=errors, hovertemplate=hover)
     if tokens:
         drawn.update_xaxes(_token_axis(tokens), tickangle=-90)
@@ -178,7 +179,7 @@ def _token_axis(tokens: Sequence[str], most: int = _MOST_TOKENS) -> dict[str, ob
     """Names every token if they fit, and else every few, counted back from the last."""
     places = list(range(len(tokens) - 1, -1, -math.ceil(len(tokens) / most)))
     names = [theme.token(tokens[place], 14) for place in places]
-    return {"tickvals": places, "ticktext": names, "tickfont": {"size": 10}, "ticks": ""}
+    return {"tickvals": places, "ticktext": names, "ticks": ""}
 
 
 def _reach(table: pd.DataFrame) -> float:
