@@ -79,6 +79,6 @@ def tfidf(train: Examples) -> Readout:
 
     classifier = make_pipeline(
         TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
-        LogisticRegression(C=10, class_weight="balanced", max_iter=1000),
+        LogisticRegression(alpha=0.1, class_weight="balanced", max_iter=1000),
     ).fit(train.texts, train.targets)
     return lambda texts, _trace: classifier.predict_log_proba(texts)

@@ -68,7 +68,7 @@ class RepE(Baseline):
 
 
 class RepEGrid(Baseline):
-    """The same, over evenly spaced layers and a grid of magnitudes."""
+    """The difference of the class means, tried at evenly spaced layers and several magnitudes."""
 
     name = "repe-grid"
     title = "RepE with a grid search"
