@@ -46,9 +46,12 @@ class CompletionChronometry(TaskCurves, tag="completion-chronometry"):
     def _rightness(self) -> str:
         last = {name: values[-1] for name, values in self._measures(self.counted).items()}
         return (
-            f"The answer beats its rival in {last['accuracy']:.0%} of the prompts, by "
-            f"{last['margin']:.2f} logits on average; its median rank is {last['rank']:g}."
+            f"The answer beats its rival in {last['accuracy']:.0%} of the prompts; its mean "
+            f"margin is {last['margin']:+.2f} logits, and its median rank {last['rank']:g}."
         )
+
+    def _where(self) -> str:
+        return super()._where() + ", for the model's own top token" * (self.top_leads is not None)
 
     def _lines(self) -> Iterator[Line]:
         draws = [self._measures(rows) for rows in self._draws]

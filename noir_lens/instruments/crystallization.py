@@ -88,10 +88,11 @@ class Crystallizing(Result):
     def _where(self) -> str:
         if (depth := self.crystallization_depth) is None:
             return "no decision forms: the model's answer does not depend on the input"
-        doubt = " (95% interval: {:.0%} to {:.0%})".format(*self.depth_interval)
+        doubt = "95% interval: {:.0%} to {:.0%}".format(*self.depth_interval)
+        doubt = doubt if len(self._draws) > 1 else f"roughly, from under {FEWEST_EXAMPLES} examples"
         return (
             f"the decision crystallizes at layer {self.crystallization_layer}, {depth:.0%} of the "
-            f"way through the model{doubt if len(self._draws) > 1 else ''}"
+            f"way through the model ({doubt})"
         )
 
 
@@ -140,10 +141,13 @@ def rise(
 ) -> Progress:
     """The mean lead of each example's final choice, as a share of its whole rise.
 
-    While the choices have next to none of their final probability, `mass`, a lead is only noise.
+    Noise averages out over many examples. Of a few, a lead counts only once the choices have some
+    of their final probability, `mass`.
     The last layers often take some of the lead back, so the rise is that of a rising fit.
     """
-    leads = margins * np.sign(margins[:, -1:]) * (mass >= _IN_PLAY * mass[:, -1:])
+    leads = margins * np.sign(margins[:, -1:])
+    if draws.shape[1] < FEWEST_EXAMPLES:
+        leads = leads * (mass >= _IN_PLAY * mass[:, -1:])
     means = _shares(draws, len(leads)) @ leads
     start, end = np.transpose([isotonic_regression(mean).x[[0, -1]] for mean in means])[..., None]
     start = np.where(start < end / 2, start, 0)  # or else the lead was there from the first layer

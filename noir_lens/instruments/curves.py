@@ -45,7 +45,7 @@ class TaskCurves(Crystallizing):
     def summary(self) -> str:
         said = f"on {self.model}, {self._where()}{', by a tuned lens' * self.tuned}."
         if depth := self.commitment_depth:
-            said += f" Swapping the stream carries half of it from {depth:.0%}."
+            said += f" By the causal check, the stream holds half of the margin at {depth:.0%}."
         return f"{said} {self._rightness()}"
 
     def curves(self) -> pd.DataFrame:

@@ -85,18 +85,25 @@ class Diff(Result, tag="diff"):
             doubt = f" (±{stdtrit(freedom, 0.975) * error:.2g} at 95%)"
         said = (
             f"on {self.task}, accuracy goes from {before:.1%} to {after:.1%}, and the margin "
-            f"changes by {mean:+.2g} logits{doubt}."
+            f"typically moves by {self._size(gaps):.2g} logits, with a mean of {mean:+.2g}{doubt}."
         )
-        if changed.empty:
-            return (
-                f"{said} No head or MLP explains that; look to the embeddings, the final norm and "
-                "unembedding, attention's output bias, or a hook or steering on the stream."
+        if not changed.empty:
+            top = ", ".join(f"{x.part} ({x.size:.2g})" for x in changed.head(3).itertuples())
+            said += f" {len(changed)} part(s) have changed; the largest effects are of {top}."
+        missed = gaps - self.heads.sum((1, 2)) - self.mlps.sum(1)
+        if self._size(missed) > self._size(gaps) / 2:
+            said += (
+                " The heads and MLPs explain under half of the move: "
+                + "the edit is too large for first-order effects, or " * (not changed.empty)
+                + "the cause lies in the embeddings, the unembedding, a bias or a hook on the stream."
             )
-        top = ", ".join(f"{x.part} ({x.size:.2g})" for x in changed.head(3).itertuples())
-        return f"{said} Of {len(changed)} changed part(s), the largest effects are of {top}."
+        return said
 
     def plot(self) -> Any:
         return differences(*self._maps(), self.margins, self.models, self.task)
+
+    def _size(self, values: Float[np.ndarray, " example"]) -> float:
+        return float(np.sqrt(self.weights @ np.square(values)))
 
     def _maps(self) -> tuple[np.ndarray, np.ndarray]:
         """By layer and head, with the MLP as one more head."""

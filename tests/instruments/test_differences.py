@@ -22,6 +22,7 @@ def test_a_changed_head_is_named_alone_with_the_effect_that_it_really_has(name):
     np.testing.assert_allclose(found.margins[1] - found.margins[0], expected, atol=1e-4)
     np.testing.assert_allclose(found.heads[:, 0, 2], expected, atol=0.1 * np.abs(expected).max())
     assert found.overview()["part"].tolist() == ["L0H2"] and found.top_heads == [(0, 2)]
+    assert "explain under half" not in repr(found)
 
 
 @pytest.mark.parametrize("task", [tiny.task(6), tiny.completions(4)], ids=["task", "completions"])
@@ -46,9 +47,9 @@ def test_a_model_does_not_differ_from_itself(tmp_path):
 def test_a_change_outside_the_blocks_is_said_to_be_there():
     edited = tiny.huggingface()
     edited.transformer.ln_f.bias.data += 1
-    assert "No head or MLP" in repr(
-        nl.diff(tiny.model(), tiny.bridge_of(edited, "b"), tiny.task(6))
-    )
+    edited.transformer.h[0].mlp.c_proj.weight.data *= 0.999
+    found = nl.diff(tiny.model(), tiny.bridge_of(edited, "b"), tiny.task(6))
+    assert "explain under half" in repr(found)
 
 
 def test_models_of_different_shapes_are_refused():

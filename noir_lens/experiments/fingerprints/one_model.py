@@ -4,14 +4,14 @@ import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
-from statistics import median_high
+from statistics import median, median_high
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from noir_lens import __version__
-from noir_lens.core.messages import NoirLensError, check_choice, listing, log, progress
+from noir_lens.core.messages import NoirLensError, check_choice, check_whole, listing, log, progress
 from noir_lens.core.result import Result
 from noir_lens.engine.recording import check_trainable
 from noir_lens.experiments.fingerprints import distances
@@ -19,6 +19,7 @@ from noir_lens.experiments.fingerprints.gains import MAGNITUDE, check_measurable
 from noir_lens.experiments.fingerprints.one_run import Run
 from noir_lens.experiments.fingerprints.profiles import rank_correlation
 from noir_lens.experiments.fingerprints.topology import Topology
+from noir_lens.instruments.crystallization import FEWEST_EXAMPLES
 from noir_lens.instruments.tuned import TunedLens
 from noir_lens.plots import fingerprints as plots
 from noir_lens.readers import BUILT_IN_TEMPLATES, load_task
@@ -85,9 +86,11 @@ class Fingerprint(Result, tag="fingerprint"):
         return pd.DataFrame(columns)
 
     def crystallization_depth(self, task: str | None = None) -> float | None:
-        """The runs' upper median, as a share of the blocks. `None` if half never crystallize."""
-        median = median_high(run.crystallization_depth or np.inf for run in self.runs_of(task))
-        return None if median == np.inf else median
+        """The runs' median, as a share of the blocks. `None` if half never crystallize."""
+        runs = self.runs_of(task)
+        middle = median if runs[0].profiles else median_high  # format 1 has only whole layers
+        depth = middle(run.crystallization_depth or np.inf for run in runs)
+        return None if depth == np.inf else depth
 
     def agreement(self) -> pd.DataFrame:
         """How alike two runs are, on average, when only the seed or only the template differs.
@@ -211,7 +214,7 @@ def plan(
     tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
         raise NoirLensError(
-            "Expected one or more tasks, with labels; make each with noir_lens.load_task."
+            "Expected one or more tasks with labels, and no completions; see noir_lens.load_task."
         )
     names = [task.name for task in tasks]
     if len(set(names)) < len(names):
@@ -220,6 +223,7 @@ def plan(
         )
     if seeds < 1:
         raise NoirLensError(f"seeds={seeds} leaves nothing to measure; use 1 or more, better 3.")
+    check_whole("train_size", train_size, FEWEST_EXAMPLES)
     by_name = templates if isinstance(templates, Mapping) else dict.fromkeys(names, templates)
     for name in by_name:
         check_choice("task", name, names)
