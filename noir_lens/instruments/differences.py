@@ -95,7 +95,7 @@ class Diff(Result, tag="diff"):
             said += (
                 " The heads and MLPs explain under half of the move: "
                 + "the edit is too large for first-order effects, or " * (not changed.empty)
-                + "the cause lies in the embeddings, the unembedding, a bias or a hook on the stream."
+                + "the cause lies in the embeddings, unembedding, a bias or a hook on the stream."
             )
         return said
 
