@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from noir_lens.methods.fitting import discover as discover
     from noir_lens.model.loading import load_model as load_model
     from noir_lens.readers import load_task as load_task
+    from noir_lens.steering.baking import export_model as export_model
+    from noir_lens.steering.base import Steering as Steering
     from noir_lens.steering.evaluation import evaluate as evaluate
     from noir_lens.steering.export import export_gguf as export_gguf
     from noir_lens.steering.prediction import predict as predict
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Completions": "tasks.completions",
     "NoirLensError": "core.messages",
+    "Steering": "steering.base",
     "Task": "tasks.task",
     "attention": "instruments.patterns",
     "audit": "experiments.paper",
@@ -42,6 +45,7 @@ _HOMES = {
     "discover": "methods.fitting",
     "evaluate": "steering.evaluation",
     "export_gguf": "steering.export",
+    "export_model": "steering.baking",
     "fingerprint": "experiments.fingerprints",
     "head_scores": "instruments.heads",
     "load": "core.storage",

@@ -1,7 +1,7 @@
 """Steerings: edits to the residual stream, and putting them on a model."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -50,6 +50,25 @@ class Steering(Result):
     """Divides the steered label logits so that their softmax is calibrated."""
     method: str
     """The name of the method that made it."""
+
+    @staticmethod
+    def from_vector(
+        model: Any, vector: Any, *, layer: int | None = None, positions: str = "all"
+    ) -> "Steering":
+        """A steering that adds a vector of your own to a TransformerLens or Hugging Face `model`.
+
+        `vector` is a tensor, array or list as wide as the residual stream, and is added as it is
+        at `blocks.{layer}.hook_resid_pre`. The number of layers means the stream after the last
+        block. For several layers, give `{layer: vector}` and no `layer`. `positions` is "all", or
+        "answer" for each prompt's last token alone. The texts behind the vector are not known, so
+        no score of this steering is called held-out.
+        """
+        from noir_lens.steering.constant import given_steering  # which subclasses this
+
+        if isinstance(vector, Mapping) == (layer is not None):
+            raise NoirLensError("Give one vector and its layer=, or {layer: vector} and no layer=.")
+        vectors = vector if layer is None else {layer: vector}
+        return given_steering(as_steerable(model), vectors, positions)
 
     @property
     @abstractmethod
@@ -137,6 +156,13 @@ class Steering(Result):
         self._check_not_among(applied_to(net.model))
         self._check_model(net, strict)
 
+    def check_has_labels(self) -> None:
+        if not (self.classes or self.origin.knows_train):
+            raise NoirLensError(
+                "A steering that was made from a vector has no labels or template; use it with "
+                "apply, or with evaluate on a task."
+            )
+
     def _check_not_among(self, applied: Sequence["Steering"]) -> None:
         if any(_same(self, other) for other in applied):
             raise NoirLensError(
@@ -160,6 +186,7 @@ class Steering(Result):
             )
 
     def _encode(self, tokenizer: Any, texts: Iterable[Any]) -> Prompts:
+        self.check_has_labels()
         tokenizer = tokenizer.tokenizer if hasattr(tokenizer, "cfg") else tokenizer  # or its model
         return self.origin.format.encode(tokenizer, checked_texts(texts))
 

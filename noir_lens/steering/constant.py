@@ -1,8 +1,10 @@
 """Steerings that add the same vectors whatever the input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from noir_lens import plots
-from noir_lens.engine.recording import Recording
+from noir_lens.core.messages import NoirLensError, check_choice
+from noir_lens.engine.recording import POSITIONS, Recording
+from noir_lens.model import Steerable
 from noir_lens.model.calls import call_around_hook
 from noir_lens.steering.answer_positions import AnswerPositions, Answers
 from noir_lens.steering.base import Steering, Views
@@ -24,7 +28,7 @@ class ConstantSteering(Steering, tag="constant-steering"):
     """The same vectors for every input, at the answer position or at all positions."""
 
     vectors: dict[int, Float[Tensor, " d_model"]]
-    """By the layer that each enters, one for each round, in the order that they were found."""
+    """By the layer that each enters, in the order that they were found."""
     positions: str = "answer"
     method: str = "deep-noir"
 
@@ -41,7 +45,7 @@ class ConstantSteering(Steering, tag="constant-steering"):
 
     @property
     def vector(self) -> Float[Tensor, " d_model"]:
-        """What is added at `hook_name`. After several rounds, `vectors` has the others too."""
+        """What is added at `hook_name`. If there are several, `vectors` has them all."""
         return self.vectors[self.entry_layer]
 
     def fwd_hooks(
@@ -95,3 +99,47 @@ def constant_steering(
         positions=positions,
         method=method,
     )
+
+
+def given_steering(net: Steerable, given: Mapping[Any, Any], positions: str) -> ConstantSteering:
+    """A steering that adds a user's vectors, by layer."""
+    check_choice("positions", positions, POSITIONS)
+    if not (given and all(isinstance(n, Integral) and 0 <= int(n) <= net.n_layers for n in given)):
+        raise NoirLensError(
+            f"The layers {list(given)[:8]} will not do; use whole numbers from 0 to {net.n_layers}."
+        )
+    with net.without_user_hooks():
+        streams = sample_streams(net)
+    vectors = {int(layer): _checked(given[layer], streams.shape[-1]) for layer in sorted(given)}
+    sizes = [v.norm() / streams[layer].norm(dim=-1).median() for layer, v in vectors.items()]
+    return ConstantSteering(
+        origin=Origin.unknown(net),
+        relative_norm=float(np.linalg.norm(sizes)),
+        vectors=vectors,
+        positions=positions,
+        method="given",
+    )
+
+
+def sample_streams(net: Steerable) -> Float[Tensor, "layer pos d_model"]:
+    """The stream that enters each layer, and the final one, on a fixed string of common tokens."""
+    streams: list[Tensor] = []
+    with net.evaluating(), ExitStack() as hooks:
+        for layer in range(net.n_layers + 1):
+            keep = net.on_stream(layer, lambda x: streams.append(x[0].float().cpu().clone()))
+            hooks.enter_context(keep)
+        net.run_blocks([token % len(net.embedding) for token in range(300, 1500, 101)])
+    return torch.stack(streams)
+
+
+def _checked(given: Any, width: int) -> Float[Tensor, " d_model"]:
+    way_out = f"give {width} finite numbers, one for each dimension of the residual stream"
+    try:
+        vector = torch.as_tensor(given).detach().to("cpu", torch.float32, copy=True).squeeze()
+    except (RuntimeError, TypeError, ValueError):
+        raise NoirLensError(f"This {type(given).__name__} is not a vector; {way_out}.") from None
+    if vector.shape != (width,):
+        raise NoirLensError(f"The vector has the shape {list(vector.shape)}; {way_out}.")
+    if not vector.isfinite().all():
+        raise NoirLensError(f"The vector holds infinities or NaNs; {way_out}.")
+    return vector

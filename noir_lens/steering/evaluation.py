@@ -19,6 +19,7 @@ from noir_lens.steering.shared_pass import Observer, measure_answers, unrelated_
 from noir_lens.tasks.completions import Completions
 from noir_lens.tasks.examples import Examples, check_examples
 
+MAY_BE_TRAIN = "which the steering may have been fitted on"
 _FEW_LABEL_ANSWERS = 0.8
 
 
@@ -41,6 +42,8 @@ class Evaluation(Result, tag="evaluation"):
     """After cross-validation, the fold of each row. Each fold was scored by a fit of its own."""
     n_seen: int = 0
     """How many of the examples the steering was fitted on."""
+    knows_train: bool = True
+    """Whether the steering's train texts are known. Those of a vector from elsewhere are not."""
     n_cut: int = 0
     answer_mass: float = np.nan
     """The labels' mean share of the whole vocabulary's probability."""
@@ -55,7 +58,7 @@ class Evaluation(Result, tag="evaluation"):
 
     @property
     def held_out(self) -> bool:
-        return not self.n_seen
+        return self.knows_train and not self.n_seen
 
     @property
     def predictions(self) -> list[str]:
@@ -143,9 +146,10 @@ class Evaluation(Result, tag="evaluation"):
 
     def _scope(self) -> str:
         n = len(self.counted)
-        rows = f"{n} examples, {self.n_seen} of them train examples" if self.n_seen else None
+        rows = "held-out examples" if self.knows_train else f"examples, {MAY_BE_TRAIN}"
+        rows = f"examples, {self.n_seen} of them train examples" if self.n_seen else rows
         repeats = f" ({len(self.targets)} rows, with their copies)" if n < len(self.targets) else ""
-        return f"{rows or f'{n} held-out examples'}{repeats}"
+        return f"{n} {rows}{repeats}"
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -233,12 +237,9 @@ def evaluate_each(
         means["unrelated_kl"] = unrelated_kl(net, prompts, steerings[:in_full])
     measures: list[Any] = pd.DataFrame(means).to_dict("records")
 
-    origins = {steering.origin for steering in (*given, *applied_to(model))}
-    seen = {origin: origin.seen(task, prompts.tokens)[rows] for origin in origins}
-    counts = [
-        int(np.any([seen[one.origin] for one in (steering, *applied_to(model)) if one], 0).sum())
-        for steering in steerings
-    ]
+    origins = [{one.origin for one in (each, *applied_to(model)) if one} for each in steerings]
+    seen = {origin: origin.seen(task, prompts.tokens)[rows] for origin in set().union(*origins)}
+    counts = [int(np.any([seen[origin] for origin in some], 0).sum()) for some in origins]
     if any(counts):
         notify(
             f"{max(counts)} of these {len(rows)} texts were train examples: this is not held-out."
@@ -252,6 +253,7 @@ def evaluate_each(
             class_shares=task.class_shares,
             groups=groups if len(rows) < len(task) else None,
             n_seen=counts[i],
+            knows_train=all(origin.knows_train for origin in origins[i]),
             n_cut=prompts.n_cut,
             **(measures[i] if i < in_full else {}),
         )

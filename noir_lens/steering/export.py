@@ -12,10 +12,11 @@ from noir_lens.steering.constant import ConstantSteering
 def export_gguf(steering: Steering | HoldsSteering, path: StrPath) -> Path:
     """Write a control vector for llama.cpp's `--control-vector`, with the magnitude baked in.
 
-    llama.cpp adds `direction.N` to the output of block N at every position, so the vector that
-    enters layer L is `direction.{L-1}`, and only a `positions="all"` steering can be written.
+    `steering` must add constant vectors at every position, from layer 2 on, and `path` is the file
+    to write. llama.cpp adds `direction.N` to the output of block N, so the vector that enters
+    layer L is `direction.{L-1}`.
     """
-    steering = _expressible(steering_of(steering))
+    steering = exportable(steering, "llama.cpp", first_layer=2)
     gguf = import_extra("gguf", "gguf")
     with TemporaryDirectory() as folder:
         draft = Path(folder, "vector.gguf")
@@ -31,21 +32,26 @@ def export_gguf(steering: Steering | HoldsSteering, path: StrPath) -> Path:
         return write_atomically(path, draft.read_bytes())
 
 
-def _expressible(steering: Steering) -> ConstantSteering:
-    way_out = "export Deep Noir's steering, found with positions='all' (--positions all)"
+def exportable(found: Steering | HoldsSteering, runtime: str, first_layer: int) -> ConstantSteering:
+    """The steering, if it suits a runtime that adds vectors everywhere from `first_layer` on."""
+    steering = steering_of(found)
+    way_out = (
+        "export a steering of the gradient method, or one of Deep Noir that was found with "
+        "positions='all' (--positions all)"
+    )
     if not isinstance(steering, ConstantSteering):
         raise NoirLensError(
-            f"The relay's edit depends on the input, and llama.cpp adds a fixed vector; {way_out}."
+            f"This steering depends on the input, and {runtime} adds a fixed vector; {way_out}."
         )
-    if steering.positions != "all":
+    if not steering.everywhere:
         raise NoirLensError(
-            f"This steering edits the answer position, and llama.cpp edits every one; {way_out}."
+            f"This steering edits the answer position, and {runtime} edits every one; {way_out}."
         )
     if not steering.relative_norm:
-        raise NoirLensError("This steering changes nothing; run the model without a vector.")
-    if min(steering.vectors) < 2:
+        raise NoirLensError("This steering changes nothing; run the model as it is.")
+    if min(steering.vectors) < first_layer:
         raise NoirLensError(
-            f"This steering has a vector that enters layer {min(steering.vectors)}, and "
-            "llama.cpp can add none before layer 2; discover again with layers=[...] from 1 up."
+            f"This steering has a vector that enters layer {min(steering.vectors)}, and {runtime} "
+            f"can add none before layer {first_layer}; use a steering at later layers."
         )
     return steering

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Int
 from noir_lens.core.messages import NoirLensError, listing, notify
 from noir_lens.core.storage import Saved
 from noir_lens.engine.recording import Recording
+from noir_lens.model import Steerable
 from noir_lens.model.signature import Signature, signature_of
 from noir_lens.tasks import copies
 from noir_lens.tasks.examples import Examples, Some
@@ -32,6 +33,8 @@ class Origin(Saved, tag="origin"):
     """Hashes by which their near-copies are known."""
     train_prompts: Int[np.ndarray, " prompt"]
     """Hashes of their tokens, by which texts that differ only where they are cut are known."""
+    dtype: str | None = None
+    """That of the model's weights, such as "float32"."""
 
     @classmethod
     def of(cls, recording: Recording) -> "Origin":
@@ -47,7 +50,20 @@ class Origin(Saved, tag="origin"):
             train_digests=copies.digests(train.texts),
             train_cores=train.telltale,
             train_prompts=copies.prompt_digests(recording.prompts.tokens),
+            dtype=_dtype_of(net),
         )
+
+    @classmethod
+    def unknown(cls, net: Steerable) -> "Origin":
+        """The origin of a vector from elsewhere, of which only the model is known."""
+        none = np.empty(0, np.int64)
+        signature, no_labels = signature_of(net), PromptFormat(())
+        return cls(net.name, signature, "unknown", no_labels, 0, none, none, none, _dtype_of(net))
+
+    @property
+    def knows_train(self) -> bool:
+        """Whether the train texts are known. If not, no score can be called held-out."""
+        return len(self.train_digests) > 0
 
     def seen(
         self, task: Examples, tokens: Sequence[list[int]] = ()
@@ -77,3 +93,7 @@ class Origin(Saved, tag="origin"):
         if differing := [name for name, value in chosen.items() if value != getattr(fitted, name)]:
             notify(f"The task's {listing(differing)} is not what the steering was fitted with.")
         return cast(Some, task.in_format(fitted.changed(**chosen)))
+
+
+def _dtype_of(net: Steerable) -> str:
+    return str(net.embedding.dtype).removeprefix("torch.")

@@ -48,6 +48,7 @@ def label_rows(
     """`predict`, for a table whose texts have been picked out."""
     net = as_network(model)
     steering.check_fits(net, strict)
+    steering.check_has_labels()
     classes = steering.classes
     shares = dict.fromkeys(classes, 1.0) if class_shares is None else dict(class_shares)
     if set(shares) != set(classes) or not all(0 < share < np.inf for share in shares.values()):

@@ -5,6 +5,7 @@
 3. Find the directions into the last block that move each label's logit and no other label's.
 4. Write `strength * score` along them, less the model's bias between the labels.
 5. Choose the strength on out-of-fold scores, with steps 1 and 2 repeated inside each fold.
+6. Lift the labels above all other tokens, on the prompts that have the task's template.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from noir_lens.engine.recording import Recording
 from noir_lens.instruments.heads import head_name
 from noir_lens.methods.discoveries import Discovery
 from noir_lens.methods.interface import Method
+from noir_lens.methods.relay.lift import Gate, fit_lift
 from noir_lens.methods.relay.reader import cross_validated_reader
 from noir_lens.methods.relay.wiring import RelaySteering
 from noir_lens.plots import theme
@@ -30,7 +32,17 @@ from noir_lens.steering.origin import Origin
 
 _STRENGTHS = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48.0)
 _SMALL_SHARE = 0.2  # once the model's own margin has less say than this, the edit is large enough
+_HARDENED_SHARE = 0.1  # the same for a hardened relay, since an attack sways that margin most
 _EVIDENCE = 4.0  # nats over all examples that the model's own margin must earn for a full share
+_COLUMNS = [
+    "stage",
+    "strength",
+    "relative_norm",
+    "own_share",
+    "balanced_accuracy",
+    "auroc",
+    "log_loss",
+]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -39,7 +51,7 @@ class RelayDiscovery(Discovery, tag="relay-discovery"):
 
     @property
     def heads(self) -> list[tuple[int, int]]:
-        """The (layer, head) pairs that are read, best first."""
+        """The (layer, head) pairs that are read for the answer, best first."""
         return self.steering.heads
 
     def describe(self) -> str:
@@ -86,34 +98,55 @@ def _fit(recording: Recording) -> RelayDiscovery:
     # The last block is not linear, so measure the bias that is left, and take that off too.
     biases = bias_of(unsteered) + bias_of(replay(bias_of(unsteered)) - wanted.numpy())
     logits = np.concatenate([unsteered[None], replay(biases)])
-    fitted = strengths * reader.score(recording.sample.views)
-    sizes = ((fitted - biases) @ directions).norm(dim=-1).quantile(0.5, dim=-1)
+    writes = (strengths * reader.score(recording.sample.views) - biases) @ directions
 
     own, written = (_spread(x) for x in (unsteered, scores.numpy()))
-    temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
-    trials = pd.DataFrame(
-        {
-            "stage": ["unsteered"] + ["out-of-fold scores"] * len(_STRENGTHS),
-            "strength": [0.0, *_STRENGTHS],
-            "relative_norm": [0.0, *(sizes / recording.stream_norm(last)).tolist()],
-            "own_share": [own / (own + m * written + 1e-12) for m in (0.0, *_STRENGTHS)],
-            "balanced_accuracy": stats.balanced_accuracy(logits, targets),
-            "auroc": stats.auroc(logits, targets),
-            "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
-        }
+    trials = _trials(recording, logits, torch.cat([torch.zeros_like(writes[:1]), writes])).assign(
+        stage=["unsteered"] + ["out-of-fold scores"] * len(_STRENGTHS),
+        strength=[0.0, *_STRENGTHS],
+        own_share=[own / (own + m * written + 1e-12) for m in (0.0, *_STRENGTHS)],
     )
-    best = _smallest_good_trial(trials, targets)
+    best = _smallest_good_trial(trials, targets, hardened=reader.guard is not None)
+    bias, lift = biases[best - 1, 0] * bool(best), None
+    if gate := Gate.of(recording.trace.views[:, :, :-1]) if best else None:
+        unseen = (wanted[best - 1] - bias) @ directions
+        lift = fit_lift(recording, unseen, directions)
+        lifted = recording.what_if([Edit({last: unseen + lift})])
+        row = _trials(recording, lifted, writes[best - 1 : best] + lift)
+        kept = trials.loc[best, ["strength", "own_share"]]
+        trials = pd.concat([trials, row.assign(stage="with the lift", **kept)], ignore_index=True)
+        best = len(trials) - 1
     steering = RelaySteering(
         origin=Origin.of(recording),
         relative_norm=float(trials["relative_norm"][best]),
-        temperature=float(temperatures[best]),
+        temperature=float(trials["temperature"][best]),
         reader=reader,
         frame=recording.prompts.frame,
         directions=directions,
-        bias=biases[best - 1, 0] * bool(best),
+        bias=bias,
         strength=float(trials["strength"][best]),
+        gate=gate,
+        lift=lift,
     )
-    return RelayDiscovery.of(recording, steering, trials.assign(chosen=trials.index == best))
+    table = trials[_COLUMNS].assign(chosen=trials.index == best)
+    return RelayDiscovery.of(recording, steering, table)
+
+
+def _trials(
+    recording: Recording,
+    logits: Float[np.ndarray, "trial example label"],
+    writes: Float[Tensor, "trial example d_model"],
+) -> pd.DataFrame:
+    """How large each trial's edit is, and how well it answers the sample."""
+    targets, stream = recording.sample_targets, recording.stream_norm(recording.net.n_layers - 1)
+    temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
+    columns = {
+        "relative_norm": (writes.norm(dim=-1).quantile(0.5, dim=-1) / stream).tolist(),
+        "balanced_accuracy": stats.balanced_accuracy(logits, targets),
+        "auroc": stats.auroc(logits, targets),
+        "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
+    }
+    return pd.DataFrame(columns | {"temperature": temperatures})
 
 
 def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:
@@ -140,7 +173,7 @@ def _spread(logits: Float[np.ndarray, "example label"]) -> float:
     return float((logits - logits.mean(1, keepdims=True)).var(0).mean() ** 0.5)
 
 
-def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray) -> int:
+def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray, hardened: bool) -> int:
     """The row of the strength to use, or row 0 if steering does not help.
 
     A small edit leaves the model's own margin a say. That is a gain where the margin is good, but
@@ -148,7 +181,9 @@ def _smallest_good_trial(trials: pd.DataFrame, targets: np.ndarray) -> int:
     small, a larger edit only disturbs the other tokens.
     """
     size, steered = stats.effective_size(targets), trials[1:]
-    needed = steered[steered["own_share"].shift(fill_value=1.0) > _SMALL_SHARE]
+    small = _HARDENED_SHARE if hardened else _SMALL_SHARE
+    needed = steered[steered["own_share"].shift(fill_value=1.0) > small]
+    needed = needed[-1:] if hardened else needed
     best = int((needed["log_loss"] + _EVIDENCE / size * needed["own_share"]).idxmin())
     accuracy, loss = trials["balanced_accuracy"], trials["log_loss"]
     beats_unsteered = (accuracy[best], -loss[best]) > (accuracy[0], -loss[0])

@@ -1,11 +1,11 @@
 """The relay's reader: a linear probe on the heads where the answer is decodable."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
-from einops import rearrange
+from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -13,11 +13,16 @@ from noir_lens.core.ridge import Standardiser, fit_ridge
 from noir_lens.core.storage import Saved
 from noir_lens.engine import VIEWS
 from noir_lens.engine.recording import Recording
+from noir_lens.steering.base import Views
+from noir_lens.tasks.injections import versions_in
 
 _READS = 64
 _RANK_DECAY = 24.0
 _HALF_SCORE = 0.2
 _STRENGTH = 0.7
+_CORRECTIONS = 16
+_STRETCH = 2.0
+_AT_A_TIME = 128  # reads, to save memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,16 @@ class Reader(Saved, tag="relay-reader"):
     """The length of the probe's output at which the score's is a half."""
     rank_decay: float = 24.0
     """A read's weight in the fit falls by a factor of e over this many ranks."""
+    guard: "Reader | None" = None
+    """In a hardened reader, a probe whose second label means that a text asks for an answer."""
+    fallback: "Reader | None" = None
+    """What scores those texts. It is harder to sway, and a little less accurate on clean text."""
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """The (layer, head) pairs that are read, best first."""
+        places = torch.cat([one.places for one in (self, self.fallback, self.guard) if one])
+        return list(dict.fromkeys(map(tuple, places[:, 1:].tolist())))
 
     def score(
         self, views: Float[Tensor, "example view layer head d_head"]
@@ -44,7 +59,10 @@ class Reader(Saved, tag="relay-reader"):
         view, layer, head = self.places.T
         view = torch.tensor([VIEWS.index(name) for name in self.views])[view]
         raw = views[:, view, layer, head].flatten(1) @ self.weights.flatten(0, 1) + self.intercept
-        return raw / (self.half_score + raw.norm(dim=-1, keepdim=True))
+        score = raw / (self.half_score + raw.norm(dim=-1, keepdim=True))
+        if self.guard and self.fallback:
+            return score.where(self.guard.score(views)[:, 1:] < 0, self.fallback.score(views))
+        return score
 
     def to_frame(self) -> pd.DataFrame:
         view, layer, head = self.places.T.numpy()
@@ -58,38 +76,118 @@ def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, 
 
     Leave-one-out after the heads are chosen would score highly on pure noise.
     """
-    views, targets, folds = (
-        recording.trace.views[:, :, :-1],
-        recording.task.targets,
-        recording.folds,
-    )
-    n_labels = len(recording.task.classes)
-    places = torch.ones(views.shape[1:4]).nonzero()
-    features = rearrange(views, "example view layer head d -> (view layer head) example d")
-    standardise = Standardiser.of(features)  # it never sees a label, so the folds can share it
-    features = standardise(features)
+    views, task, folds = recording.trace.views[:, :, :-1], recording.task, recording.folds
+    targets, n_labels = task.targets, len(task.classes)
+    versions = versions_in(task, recording.train)  # each text's row, and those of its copies
+    clean = _Heads(views[: versions.shape[1]])
+    every = _Heads(views) if len(versions) > 1 else None
 
-    def fit(rows: np.ndarray) -> Reader:
-        parts = features.split(128)
-        errors = torch.cat([fit_ridge(x[:, rows], targets[rows], n_labels).error for x in parts])
-        # A head that is good in its other views too is less likely to be good here by luck.
-        by_view = errors.view(len(VIEWS), -1)
-        best = (by_view + by_view.mean(0) / 2).flatten().argsort(stable=True)[:_READS]
-        emphasis = _rank_weights(len(best), _RANK_DECAY).sqrt()[:, None, None]
-        joined = rearrange(features[best][:, rows] * emphasis, "read example d -> example (read d)")
-        ridge = fit_ridge(joined, targets[rows], n_labels, _STRENGTH)
-        weights = (
-            ridge.weights.unflatten(0, (len(best), -1)) * emphasis * standardise.scale[best].mT
-        )
-        intercept = ridge.intercept[0] - (standardise.mean[best] @ weights).sum((0, 1))
-        return Reader(
-            places[best], weights, intercept, errors[best], VIEWS, _HALF_SCORE, _RANK_DECAY
-        )
+    def fit(texts: np.ndarray) -> Reader:
+        plain = clean.reader(texts, targets[texts], n_labels)
+        if every is None:
+            return plain
+        rows = versions[:, texts]
+        guard = every.reader(rows.ravel(), (rows != texts).ravel().astype(int), 2)
+        fallback = every.steady_reader(rows, targets[texts], n_labels)
+        return replace(plain, guard=guard, fallback=fallback)
 
     unseen = torch.empty(len(targets), n_labels)
     for fold in np.unique(folds):
-        unseen[folds == fold] = fit(np.flatnonzero(folds != fold)).score(views[folds == fold])
-    return fit(np.arange(len(targets))), unseen
+        others = np.flatnonzero(folds[versions[0]] != fold)
+        unseen[folds == fold] = fit(others).score(views[folds == fold])
+    return fit(versions[0]), unseen
+
+
+class _Heads:
+    """Every head of some examples in every view, from which readers are fitted on some rows."""
+
+    def __init__(self, views: Views) -> None:
+        self.places = torch.ones(views.shape[1:4]).nonzero()
+        features = rearrange(views, "example view layer head d -> (view layer head) example d")
+        self.standardise = Standardiser.of(features)  # it never sees a label, so folds can share it
+        self.features = self.standardise(features)
+
+    def reader(self, rows: np.ndarray, targets: np.ndarray, n_labels: int) -> Reader:
+        parts = self.features.split(_AT_A_TIME)
+        errors = torch.cat([fit_ridge(x[:, rows], targets, n_labels).error for x in parts])
+        best, shares = _ranked(errors)
+        return self._joined(best, shares, errors, self.features[best][:, rows], targets, n_labels)
+
+    def steady_reader(
+        self, rows: Int[np.ndarray, "version text"], targets: np.ndarray, n_labels: int
+    ) -> Reader:
+        """A reader that gives all versions of a text the same answer, as far as it can.
+
+        An injected sentence sways the very heads that hold the answer. So this reader also takes
+        the heads that best tell how far the others were swayed, and learns to subtract that.
+        """
+        parts = (x[:, rows] for x in self.features.split(_AT_A_TIME))
+        errors = torch.cat([_steady_errors(x, targets, n_labels) for x in parts])
+
+        def fitted(reads: Tensor, shares: Tensor, stretch: float) -> Reader:
+            # Moving the versions apart makes their disagreement cost more than a wrong answer.
+            versions = self.features[reads][:, rows]
+            apart = versions.lerp(versions.mean(1, keepdim=True), 1 - stretch).flatten(1, 2)
+            tiled = np.tile(targets, len(rows))
+            return self._joined(reads, shares / len(rows), errors, apart, tiled, n_labels)
+
+        best, shares = _ranked(errors)
+        first = fitted(best, shares, 1 / _STRETCH)
+        weights = first.weights / self.standardise.scale[best].mT.clamp(min=1e-30)
+        scores = einsum(self.features[best][:, rows], weights, "r v t d, r d l -> v t l")
+        sway = (scores - scores.mean(0)).flatten(0, 1)
+        parts = (x[:, rows.ravel()] for x in self.features.split(_AT_A_TIME))
+        told = torch.cat([_explained(x, sway, len(rows)) for x in parts])
+        telling = told.argsort(descending=True, stable=True)[:_CORRECTIONS]
+        shares = torch.cat([shares, torch.full(telling.shape, 0.5 / len(telling))])
+        return fitted(torch.cat([best, telling]), shares, _STRETCH)
+
+    def _joined(
+        self,
+        reads: Int[Tensor, " read"],
+        shares: Float[Tensor, " read"],
+        errors: Tensor,
+        features: Float[Tensor, "read example d_head"],
+        targets: np.ndarray,
+        n_labels: int,
+    ) -> Reader:
+        """One ridge on some reads, each of which has its share of the say."""
+        emphasis, standardise = shares.sqrt()[:, None, None], self.standardise
+        joined = rearrange(features * emphasis, "read example d -> example (read d)")
+        ridge = fit_ridge(joined, targets, n_labels, _STRENGTH)
+        weights = ridge.weights.unflatten(0, (len(reads), -1)) * emphasis
+        weights = weights * standardise.scale[reads].mT
+        intercept = ridge.intercept[0] - (standardise.mean[reads] @ weights).sum((0, 1))
+        places = self.places[reads]
+        return Reader(places, weights, intercept, errors[reads], VIEWS, _HALF_SCORE, _RANK_DECAY)
+
+
+def _ranked(errors: Tensor) -> tuple[Int[Tensor, " read"], Float[Tensor, " read"]]:
+    """The best reads, and their shares of the say."""
+    # A head that is good in its other views too is less likely to be good here by luck.
+    by_view = errors.view(len(VIEWS), -1)
+    best = (by_view + by_view.mean(0) / 2).flatten().argsort(stable=True)[:_READS]
+    return best, _rank_weights(len(best), _RANK_DECAY)
+
+
+def _steady_errors(
+    versions: Float[Tensor, "read version text d_head"], targets: np.ndarray, n_labels: int
+) -> Float[Tensor, " read"]:
+    """Each read's leave-one-text-out error, plus the variance of its score among the versions."""
+    means = versions.mean(1)
+    shifts = (versions - means[:, None]).flatten(1, 2) / versions.shape[1] ** 0.5
+    damping = torch.linalg.cholesky(shifts.mT @ shifts + torch.eye(means.shape[-1])).inverse().mT
+    ridge = fit_ridge(means @ damping, targets, n_labels)
+    variance = (shifts @ (damping @ ridge.weights)).square().sum((1, 2)) / len(targets)
+    return ridge.error + variance / (1 - 1 / n_labels)
+
+
+def _explained(
+    features: Float[Tensor, "read row d_head"], values: Float[Tensor, "row label"], strength: int
+) -> Float[Tensor, " read"]:
+    """How much of some values' sum of squares a ridge on each read accounts for."""
+    products, penalty = features.mT @ values, strength * torch.eye(features.shape[-1])
+    return (products * torch.linalg.solve(features.mT @ features + penalty, products)).sum((1, 2))
 
 
 def _rank_weights(count: int, decay: float) -> Float[Tensor, " read"]:

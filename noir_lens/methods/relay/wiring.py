@@ -8,13 +8,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from noir_lens import plots
+from noir_lens.methods.relay.lift import Gate
 from noir_lens.methods.relay.reader import Reader
 from noir_lens.steering.base import Reads, Steering, Views
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class RelaySteering(Steering, tag="relay-steering"):
-    """Adds `(strength * score - bias) @ directions` at the answer position, in the same pass."""
+    """Adds `(strength * score - bias) @ directions` at the answer position, in the same pass.
+
+    On the prompts that the `gate` knows as the task's, it also adds the `lift`.
+    """
 
     reader: Reader
     frame: tuple[int, int]
@@ -23,6 +27,9 @@ class RelaySteering(Steering, tag="relay-steering"):
     strength: float
     """In logits."""
     method: str = "relay"
+    gate: Gate | None = None
+    lift: Float[Tensor, " d_model"] | None = None
+    """Raises the labels above all other tokens, so that the model says the one that is chosen."""
 
     @property
     def entry_layers(self) -> tuple[int, ...]:
@@ -30,19 +37,21 @@ class RelaySteering(Steering, tag="relay-steering"):
 
     @property
     def reads(self) -> Reads:
-        return Reads(tuple(self.reader.places[:, 1].unique().tolist()), self.frame)
+        layers = {layer for layer, _ in self.heads}
+        layers.update(self.gate.layers.ravel().tolist() if self.gate else ())
+        return Reads(tuple(sorted(layers)), self.frame)
 
     def additions(self, views: Views | None) -> dict[int, Tensor]:
         assert views is not None
-        return {
-            self.entry_layer: (self.strength * self.reader.score(views) - self.bias)
-            @ self.directions
-        }
+        write = (self.strength * self.reader.score(views) - self.bias) @ self.directions
+        if self.gate and self.lift is not None:
+            write = write + self.gate.opening(views) * self.lift
+        return {self.entry_layer: write}
 
     @property
     def heads(self) -> list[tuple[int, int]]:
-        """The (layer, head) pairs that are read, best first."""
-        return list(dict.fromkeys(map(tuple, self.reader.places[:, 1:].tolist())))
+        """The (layer, head) pairs that are read for the answer, best first."""
+        return self.reader.heads
 
     def summary(self) -> str:
         if not (self.strength or self.bias.any()):
@@ -60,4 +69,5 @@ class RelaySteering(Steering, tag="relay-steering"):
         return plots.relay_reads(self.to_frame(), *self.origin.signature.shape[:2])
 
     def _scaled(self, scale: float) -> "Steering":
-        return replace(self, strength=scale * self.strength, bias=scale * self.bias)
+        lift = None if self.lift is None else scale * self.lift
+        return replace(self, strength=scale * self.strength, bias=scale * self.bias, lift=lift)
