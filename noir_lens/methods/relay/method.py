@@ -10,6 +10,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,15 +35,6 @@ _STRENGTHS = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0, 48
 _SMALL_SHARE = 0.2  # once the model's own margin has less say than this, the edit is large enough
 _HARDENED_SHARE = 0.1  # the same for a hardened relay, since an attack sways that margin most
 _EVIDENCE = 4.0  # nats over all examples that the model's own margin must earn for a full share
-_COLUMNS = [
-    "stage",
-    "strength",
-    "relative_norm",
-    "own_share",
-    "balanced_accuracy",
-    "auroc",
-    "log_loss",
-]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -64,6 +56,14 @@ class RelayDiscovery(Discovery, tag="relay-discovery"):
 
 
 class Relay(Method):
+    """The relay trains a linear probe on the attention heads from which the label can be read, and
+    adds the probe's answer to the residual stream, so that the model itself says that label. Unlike
+    a constant vector, its edit depends on the input. It needs hooks, and is about as accurate as
+    its probe.
+
+    It has no settings.
+    """
+
     name = "relay"
     title = "the relay"
     colour = theme.RED
@@ -97,56 +97,47 @@ def _fit(recording: Recording) -> RelayDiscovery:
     wanted = strengths * scores
     # The last block is not linear, so measure the bias that is left, and take that off too.
     biases = bias_of(unsteered) + bias_of(replay(bias_of(unsteered)) - wanted.numpy())
-    logits = np.concatenate([unsteered[None], replay(biases)])
     writes = (strengths * reader.score(recording.sample.views) - biases) @ directions
-
     own, written = (_spread(x) for x in (unsteered, scores.numpy()))
-    trials = _trials(recording, logits, torch.cat([torch.zeros_like(writes[:1]), writes])).assign(
-        stage=["unsteered"] + ["out-of-fold scores"] * len(_STRENGTHS),
-        strength=[0.0, *_STRENGTHS],
-        own_share=[own / (own + m * written + 1e-12) for m in (0.0, *_STRENGTHS)],
-    )
-    best = _smallest_good_trial(trials, targets, hardened=reader.guard is not None)
-    bias, lift = biases[best - 1, 0] * bool(best), None
+
+    def trial(stage: str, strength: float, logits: np.ndarray, write: Tensor) -> dict[str, Any]:
+        temperature = stats.fit_temperature(logits, targets)
+        return {
+            "stage": stage,
+            "strength": strength,
+            "relative_norm": float(write.norm(dim=-1).quantile(0.5)) / recording.stream_norm(last),
+            "own_share": own / (own + strength * written + 1e-12),
+            "balanced_accuracy": float(stats.balanced_accuracy(logits, targets)),
+            "auroc": float(stats.auroc(logits, targets)),
+            "log_loss": float(stats.log_loss(logits / temperature, targets)),
+            "temperature": temperature,
+        }
+
+    trials = [trial("unsteered", 0.0, unsteered, 0 * writes[0])]
+    for one in zip(_STRENGTHS, replay(biases), writes, strict=True):
+        trials.append(trial("out-of-fold scores", *one))
+    best = _smallest_good_trial(pd.DataFrame(trials), targets, hardened=reader.guard is not None)
+    strength, bias, lift = trials[best]["strength"], biases[best - 1, 0] * bool(best), None
     if gate := Gate.of(recording.trace.views[:, :, :-1]) if best else None:
-        unseen = (wanted[best - 1] - bias) @ directions
+        unseen = (strength * scores - bias) @ directions
         lift = fit_lift(recording, unseen, directions)
-        lifted = recording.what_if([Edit({last: unseen + lift})])
-        row = _trials(recording, lifted, writes[best - 1 : best] + lift)
-        kept = trials.loc[best, ["strength", "own_share"]]
-        trials = pd.concat([trials, row.assign(stage="with the lift", **kept)], ignore_index=True)
+        (lifted,) = recording.what_if([Edit({last: unseen + lift})])
+        trials.append(trial("with the lift", strength, lifted, writes[best - 1] + lift))
         best = len(trials) - 1
     steering = RelaySteering(
         origin=Origin.of(recording),
-        relative_norm=float(trials["relative_norm"][best]),
-        temperature=float(trials["temperature"][best]),
+        relative_norm=trials[best]["relative_norm"],
+        temperature=trials[best]["temperature"],
         reader=reader,
         frame=recording.prompts.frame,
         directions=directions,
         bias=bias,
-        strength=float(trials["strength"][best]),
+        strength=strength,
         gate=gate,
         lift=lift,
     )
-    table = trials[_COLUMNS].assign(chosen=trials.index == best)
+    table = pd.DataFrame(trials).assign(chosen=np.arange(len(trials)) == best)
     return RelayDiscovery.of(recording, steering, table)
-
-
-def _trials(
-    recording: Recording,
-    logits: Float[np.ndarray, "trial example label"],
-    writes: Float[Tensor, "trial example d_model"],
-) -> pd.DataFrame:
-    """How large each trial's edit is, and how well it answers the sample."""
-    targets, stream = recording.sample_targets, recording.stream_norm(recording.net.n_layers - 1)
-    temperatures = np.array([stats.fit_temperature(trial, targets) for trial in logits])
-    columns = {
-        "relative_norm": (writes.norm(dim=-1).quantile(0.5, dim=-1) / stream).tolist(),
-        "balanced_accuracy": stats.balanced_accuracy(logits, targets),
-        "auroc": stats.auroc(logits, targets),
-        "log_loss": stats.log_loss(logits / temperatures[:, None, None], targets),
-    }
-    return pd.DataFrame(columns | {"temperature": temperatures})
 
 
 def _label_directions(recording: Recording) -> Float[Tensor, "label d_model"]:

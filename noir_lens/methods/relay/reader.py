@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -20,8 +20,9 @@ _READS = 64
 _RANK_DECAY = 24.0
 _HALF_SCORE = 0.2
 _STRENGTH = 0.7
-_CORRECTIONS = 16
+_CORRECTIONS, _CORRECTIONS_SHARE = 16, 0.5
 _STRETCH = 2.0
+_SUSPICION = torch.tensor([-0.1, 0.1])  # a missed attack costs far more than a false alarm
 _AT_A_TIME = 128  # reads, to save memory
 
 
@@ -74,7 +75,8 @@ class Reader(Saved, tag="relay-reader"):
 def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, "example label"]]:
     """A reader fitted on all examples, and each one's score from a reader fitted without it.
 
-    Leave-one-out after the heads are chosen would score highly on pure noise.
+    Leave-one-out after the heads are chosen would score highly on pure noise. If the recording has
+    injected copies of the texts, the reader gets a guard and a fallback.
     """
     views, task, folds = recording.trace.views[:, :, :-1], recording.task, recording.folds
     targets, n_labels = task.targets, len(task.classes)
@@ -87,9 +89,14 @@ def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, 
         if every is None:
             return plain
         rows = versions[:, texts]
+        scores = plain.score(views)[rows]
+        swayed_to = (scores - scores.mean(0)).argmax(-1).numpy()
         guard = every.reader(rows.ravel(), (rows != texts).ravel().astype(int), 2)
-        fallback = every.steady_reader(rows, targets[texts], n_labels)
-        return replace(plain, guard=guard, fallback=fallback)
+        return replace(
+            plain,
+            guard=replace(guard, intercept=guard.intercept + _SUSPICION),
+            fallback=every.steady_reader(rows, targets[texts], swayed_to, n_labels),
+        )
 
     unseen = torch.empty(len(targets), n_labels)
     for fold in np.unique(folds):
@@ -108,39 +115,37 @@ class _Heads:
         self.features = self.standardise(features)
 
     def reader(self, rows: np.ndarray, targets: np.ndarray, n_labels: int) -> Reader:
-        parts = self.features.split(_AT_A_TIME)
-        errors = torch.cat([fit_ridge(x[:, rows], targets, n_labels).error for x in parts])
+        errors = self._errors(rows, targets, n_labels)
         best, shares = _ranked(errors)
         return self._joined(best, shares, errors, self.features[best][:, rows], targets, n_labels)
 
     def steady_reader(
-        self, rows: Int[np.ndarray, "version text"], targets: np.ndarray, n_labels: int
+        self,
+        rows: Int[np.ndarray, "version text"],
+        targets: Int[np.ndarray, " text"],
+        swayed_to: Int[np.ndarray, "version text"],
+        n_labels: int,
     ) -> Reader:
         """A reader that gives all versions of a text the same answer, as far as it can.
 
         An injected sentence sways the very heads that hold the answer. So this reader also takes
-        the heads that best tell how far the others were swayed, and learns to subtract that.
+        the heads that best tell which label a version is `swayed_to`, and learns to subtract that.
         """
-        parts = (x[:, rows] for x in self.features.split(_AT_A_TIME))
-        errors = torch.cat([_steady_errors(x, targets, n_labels) for x in parts])
-
-        def fitted(reads: Tensor, shares: Tensor, stretch: float) -> Reader:
-            # Moving the versions apart makes their disagreement cost more than a wrong answer.
-            versions = self.features[reads][:, rows]
-            apart = versions.lerp(versions.mean(1, keepdim=True), 1 - stretch).flatten(1, 2)
-            tiled = np.tile(targets, len(rows))
-            return self._joined(reads, shares / len(rows), errors, apart, tiled, n_labels)
-
+        parts = self.features.split(_AT_A_TIME)
+        errors = torch.cat([_steady_errors(x[:, rows], targets, n_labels) for x in parts])
         best, shares = _ranked(errors)
-        first = fitted(best, shares, 1 / _STRETCH)
-        weights = first.weights / self.standardise.scale[best].mT.clamp(min=1e-30)
-        scores = einsum(self.features[best][:, rows], weights, "r v t d, r d l -> v t l")
-        sway = (scores - scores.mean(0)).flatten(0, 1)
-        parts = (x[:, rows.ravel()] for x in self.features.split(_AT_A_TIME))
-        told = torch.cat([_explained(x, sway, len(rows)) for x in parts])
-        telling = told.argsort(descending=True, stable=True)[:_CORRECTIONS]
-        shares = torch.cat([shares, torch.full(telling.shape, 0.5 / len(telling))])
-        return fitted(torch.cat([best, telling]), shares, _STRETCH)
+        telling = self._errors(rows.ravel(), swayed_to.ravel(), n_labels).argsort(stable=True)
+        reads = torch.cat([best, telling := telling[:_CORRECTIONS]])
+        shares = torch.cat([shares, torch.full(telling.shape, _CORRECTIONS_SHARE / len(telling))])
+        # Moving the versions apart makes their disagreement cost more than a wrong answer.
+        versions = self.features[reads][:, rows]
+        apart = versions.mean(1, keepdim=True).lerp(versions, _STRETCH).flatten(1, 2)
+        tiled = np.tile(targets, len(rows))
+        return self._joined(reads, shares / len(rows), errors, apart, tiled, n_labels)
+
+    def _errors(self, rows: np.ndarray, targets: np.ndarray, n_labels: int) -> Tensor:
+        parts = self.features.split(_AT_A_TIME)
+        return torch.cat([fit_ridge(x[:, rows], targets, n_labels).error for x in parts])
 
     def _joined(
         self,
@@ -180,14 +185,6 @@ def _steady_errors(
     ridge = fit_ridge(means @ damping, targets, n_labels)
     variance = (shifts @ (damping @ ridge.weights)).square().sum((1, 2)) / len(targets)
     return ridge.error + variance / (1 - 1 / n_labels)
-
-
-def _explained(
-    features: Float[Tensor, "read row d_head"], values: Float[Tensor, "row label"], strength: int
-) -> Float[Tensor, " read"]:
-    """How much of some values' sum of squares a ridge on each read accounts for."""
-    products, penalty = features.mT @ values, strength * torch.eye(features.shape[-1])
-    return (products * torch.linalg.solve(features.mT @ features + penalty, products)).sum((1, 2))
 
 
 def _rank_weights(count: int, decay: float) -> Float[Tensor, " read"]:
