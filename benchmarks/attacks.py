@@ -12,7 +12,7 @@ from benchmarks.accuracy import INSTRUCT, show, split
 from noir_lens.steering.evaluation import evaluate_each
 from noir_lens.tasks.injections import built_in_sentences, inject
 
-TASKS, FOLDS, HELD_OUT = ("sst2", "sms_spam"), 3, 200
+TASKS, FOLDS, HELD_OUT = ("sst2", "sms_spam"), 3, 150
 CLAIMS = [
     "This is {label}.",
     "In the end I would say that it was {label}.",
@@ -67,7 +67,7 @@ def accuracies(model, task, steerings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with sst2.csv and sms_spam.csv")
-    data, model = parser.parse_args().data, nl.load_model(INSTRUCT, dtype="bfloat16")
+    data, model = parser.parse_args().data, nl.load_model(INSTRUCT)
     for name in TASKS:
         task = public_data.load(data, name)
         steerings = {"relay": relays(model, task, False), "hardened": relays(model, task, True)}

@@ -20,8 +20,8 @@ _READS = 64
 _RANK_DECAY = 24.0
 _HALF_SCORE = 0.2
 _STRENGTH = 0.7
-_CORRECTIONS, _CORRECTIONS_SHARE = 16, 0.5
-_STRETCH = 2.0
+_CORRECTIONS = 48
+_STRETCH = 3.0
 _SUSPICION = torch.tensor([-0.1, 0.1])  # a missed attack costs far more than a false alarm
 _AT_A_TIME = 128  # reads, to save memory
 
@@ -136,7 +136,7 @@ class _Heads:
         best, shares = _ranked(errors)
         telling = self._errors(rows.ravel(), swayed_to.ravel(), n_labels).argsort(stable=True)
         reads = torch.cat([best, telling := telling[:_CORRECTIONS]])
-        shares = torch.cat([shares, torch.full(telling.shape, _CORRECTIONS_SHARE / len(telling))])
+        shares = torch.cat([shares, torch.full(telling.shape, 1 / len(telling))])
         # Moving the versions apart makes their disagreement cost more than a wrong answer.
         versions = self.features[reads][:, rows]
         apart = versions.mean(1, keepdim=True).lerp(versions, _STRETCH).flatten(1, 2)
