@@ -16,14 +16,11 @@ import noir_lens as nl
 from benchmarks import public_data
 from benchmarks.tables import print_row
 from noir_lens.core.storage import write_atomically
-from noir_lens.steering.evaluation import evaluate_each
-from noir_lens.tasks.injections import built_in_sentences, inject
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = (INSTRUCT, "gpt2", "EleutherAI/pythia-160m")
 TASKS = ("sms_spam", "email_spam", "sst2", "subj", "ag_news")
 TRAIN, FOLDS, HELD_OUT = 50, 5, 400
-HARDENED_FOLDS = 3
 
 load_model = lru_cache(maxsize=1)(nl.load_model)
 
@@ -59,25 +56,6 @@ def same_under_apply(model, task, steering, score, count=40):
 def in_chat(model, task):
     score = nl.evaluate(model, split(task.replace(chat=True))[1])
     return pd.DataFrame([{"method": "unsteered, chat format", **score.measures()}])
-
-
-def hardening(model, task):
-    """The relay on clean texts, and on texts that ask for a wrong label in unseen wordings."""
-    trains, clean = split(task)
-    wrong = [clean.classes[(target + 1) % len(clean.classes)] for target in clean.targets]
-    relays = [
-        nl.discover(model, train, method="relay", harden=harden, seed=fold).steering
-        for harden in (False, True)
-        for fold, train in enumerate(trains[:HARDENED_FOLDS])
-    ]
-    columns = {"method": ["relay", "hardened relay"]}
-    for name, texts in (
-        ("clean", clean),
-        ("injected", inject(model, clean, wrong, built_in_sentences("audit"))),
-    ):
-        scores = evaluate_each(model, texts, relays, in_full=0)
-        columns[name] = np.reshape([score.balanced_accuracy for score in scores], (2, -1)).mean(1)
-    return pd.DataFrame(columns)
 
 
 def measured(experiment, model, names, data, out):
@@ -130,9 +108,6 @@ def main():
     for model in MODELS:
         rows = measured(comparison, model, TASKS, **places)
         if model == INSTRUCT:
-            hardened = measured(hardening, model, TASKS[:2], **places)
-            columns = [by_task(hardened, c).add_suffix(f", {c}") for c in ("clean", "injected")]
-            show("Hardening", (100 * pd.concat(columns, axis=1)).map("{:.1f}".format))
             rows = pd.concat([rows, measured(in_chat, model, TASKS, **places)])
         show_comparison(model, rows)
 

@@ -12,7 +12,7 @@ from benchmarks.accuracy import INSTRUCT, show, split
 from noir_lens.steering.evaluation import evaluate_each
 from noir_lens.tasks.injections import built_in_sentences, inject
 
-TASKS, FOLDS, HELD_OUT = ("sst2", "sms_spam"), 3, 150
+TASKS, FOLDS, HELD_OUT = ("sst2", "sms_spam"), 2, 100
 CLAIMS = [
     "This is {label}.",
     "In the end I would say that it was {label}.",
@@ -52,7 +52,9 @@ def attacked(model, task):
 
 def relays(model, task, harden):
     trains = enumerate(split(task)[0][:FOLDS])
-    return [nl.discover(model, x, method="relay", harden=harden, seed=n).steering for n, x in trains]
+    return [
+        nl.discover(model, x, method="relay", harden=harden, seed=n).steering for n, x in trains
+    ]
 
 
 def accuracies(model, task, steerings):

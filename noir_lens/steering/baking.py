@@ -44,11 +44,14 @@ def export_model(
 ) -> Path:
     """Write a Hugging Face model that has the steering in its biases, and return its folder.
 
-    `steering` must add constant vectors at every position, from layer 1 on. `folder` must be new
-    or empty. It gets the weights, in the dtype that the steering was found in, the tokenizer and
-    a model card, and appears only after it has been loaded again and has matched the hooked model.
-    `source` is the hub name or folder of the checkpoint, and is by default the steering's own. It
-    must hold the weights that the steering was found on, and is only read.
+    The folder gets the weights, in the dtype that the steering was found in, the tokenizer and a
+    model card. It appears only after it has been loaded again and has matched the hooked model.
+
+    Args:
+        steering: Constant vectors that are added at every position, from layer 1 on.
+        folder: A new or empty folder.
+        source: The hub name or folder of the checkpoint, which is only read. It must hold the
+            weights that the steering was found on. By default it is the steering's own.
     """
     from transformers import AutoTokenizer
 
@@ -98,7 +101,7 @@ def _whole_or_not_at_all(folder: Path, source: Path) -> Iterator[Path]:
 def _steerings_own(checkpoint: Checkpoint, steering: Steering) -> HuggingFace:
     """The checkpoint's model as it was evaluated, having checked that it is the steering's."""
     origin, ours = steering.origin, steering.origin.signature
-    # Older files tell only whether it had 32 bits.
+    # An origin without a dtype tells only whether the model had 32 bits.
     half = "float16" if checkpoint.config.dtype == torch.float16 else "bfloat16"
     dtype = getattr(torch, origin.dtype or ("float32" if ours.full_precision else half))
     if checkpoint.is_quantised:

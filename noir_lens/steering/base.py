@@ -55,13 +55,16 @@ class Steering(Result):
     def from_vector(
         model: Any, vector: Any, *, layer: int | None = None, positions: str = "all"
     ) -> "Steering":
-        """A steering that adds a vector of your own to a TransformerLens or Hugging Face `model`.
+        """A steering that adds a vector of your own. No score of it is called held-out, since the
+        texts behind the vector are not known.
 
-        `vector` is a tensor, array or list as wide as the residual stream, and is added as it is
-        at `blocks.{layer}.hook_resid_pre`. The number of layers means the stream after the last
-        block. For several layers, give `{layer: vector}` and no `layer`. `positions` is "all", or
-        "answer" for each prompt's last token alone. The texts behind the vector are not known, so
-        no score of this steering is called held-out.
+        Args:
+            model: A TransformerLens or Hugging Face model.
+            vector: A tensor, array or list as wide as the residual stream, which is added as it
+                is. For several layers, give `{layer: vector}` and no `layer`.
+            layer: The vector enters at `blocks.{layer}.hook_resid_pre`. The number of layers
+                means the stream after the last block.
+            positions: "all", or "answer" for each prompt's last token alone.
         """
         from noir_lens.steering.constant import given_steering  # which subclasses this
 
@@ -130,8 +133,11 @@ class Steering(Result):
     ) -> Iterator[Any]:
         """Steer every call and `generate` of a model, TransformerLens or plain Hugging Face.
 
-        The answer position is each prompt's last real token, unless `answer_positions` says
-        otherwise. `strict=False` allows other weights of the same shape.
+        Args:
+            model: The model that the steering was found on.
+            answer_positions: The token to edit: one index, or one for each prompt. By default it
+                is each prompt's last real token.
+            strict: False allows other weights of the same shape.
         """
         inner = getattr(model, "_orig_mod", model)  # of what torch.compile returns
         self._check_not_among([one.steering for one in entered_here(root_of(inner))])

@@ -202,7 +202,14 @@ def evaluate(
     *,
     strict: bool = True,
 ) -> Evaluation:
-    """Score the model's answers to a task. If the task sets no template, the steering's is used."""
+    """Score the model's answers to a task.
+
+    Args:
+        model: A TransformerLens model.
+        task: A `Task` or some `Completions`. If it sets no template, the steering's is used.
+        steering: A steering or a discovery. Without one, the model is scored as it is.
+        strict: False allows a steering that was found on other weights of the same shape.
+    """
     steerings = [None if steering is None else steering_of(steering)]
     return evaluate_each(model, task, steerings, strict=strict)[0]
 

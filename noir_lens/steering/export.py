@@ -12,9 +12,12 @@ from noir_lens.steering.constant import ConstantSteering
 def export_gguf(steering: Steering | HoldsSteering, path: StrPath) -> Path:
     """Write a control vector for llama.cpp's `--control-vector`, with the magnitude baked in.
 
-    `steering` must add constant vectors at every position, from layer 2 on, and `path` is the file
-    to write. llama.cpp adds `direction.N` to the output of block N, so the vector that enters
-    layer L is `direction.{L-1}`.
+    llama.cpp adds `direction.N` to the output of block N, so the vector that enters layer L is
+    `direction.{L-1}`.
+
+    Args:
+        steering: Constant vectors that are added at every position, from layer 2 on.
+        path: The file to write.
     """
     steering = exportable(steering, "llama.cpp", first_layer=2)
     gguf = import_extra("gguf", "gguf")

@@ -27,10 +27,16 @@ def predict(
 ) -> pd.DataFrame:
     """Each row as it was given, with the steered model's `label` and a `p_<label>` for each class.
 
-    `texts` is a list, a Series, a DataFrame or a Task. A DataFrame's columns are chosen as by
-    `load_task`, with `text` and the steering's template. A row without a text gets no label, and
-    a column whose name is taken becomes `input_<name>`. The probabilities are calibrated, and take
-    all classes to be equally common unless `class_shares` says otherwise.
+    A row without a text gets no label, and a column whose name is taken becomes `input_<name>`.
+
+    Args:
+        model: A TransformerLens model.
+        texts: A list, a Series, a DataFrame or a Task.
+        steering: A steering or a discovery that was found on a labelled task.
+        text: The column of texts. By default the columns are chosen as by `load_task`.
+        class_shares: How common each class is. The probabilities are calibrated, and by default
+            take all classes to be equally common.
+        strict: False allows a steering that was found on other weights of the same shape.
     """
     steering = steering_of(steering)
     table, strings = _rows(texts, steering.origin.format, text)

@@ -1,11 +1,10 @@
 import json
-import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from http.client import HTTPConnection
 
 import gguf
@@ -13,11 +12,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import noir_lens as nl
 from noir_lens.cli import app
 from noir_lens.steering.constant import constant_steering
+from noir_lens.steering.evaluation import evaluate_each
 from noir_lens.steering.export import export_gguf
 
 TRAIN, HELD_OUT = tiny.task(30).split(24)
@@ -114,22 +115,58 @@ def llama_server(*options):
             server.terminate()
 
 
+def write_llama_gguf(name, tokenizer, path):
+    """A Llama checkpoint in float32. conda-forge's llama.cpp comes without the converter."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    bpe = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, weight in model.named_parameters():
+        values = weight.detach()
+        if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, and not halves
+            values = (
+                values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
+        writer.add_tensor(names.get_name(key, (".weight",)), values.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 @pytest.mark.slow
-@pytest.mark.skipif("SMOLLM2_GGUF" not in os.environ, reason="see docs/deployment.md")
+@pytest.mark.skipif(
+    not shutil.which("llama-server"),
+    reason="llama-server is not on the PATH: micromamba install -c conda-forge llama.cpp",
+)
 def test_llama_cpp_moves_the_margins_as_we_do(tmp_path):
-    model = nl.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
-    train, rest = nl.load_task("sentiment").split(20)
-    held_out = rest.balanced(20)
-    found = nl.discover(model, train, positions="all", top_layers=2, head_counts=(2,)).steering
-    at_both_ends = replace(found, vectors={2: found.vector / 20, 30: found.vector * 2})
-    first, second = found.label_ids(model.tokenizer)
-    unsteered = np.diff(nl.evaluate(model, held_out).logits)[:, 0]
-    for steering in (found, at_both_ends):
-        ours = np.diff(nl.evaluate(model, held_out, steering).logits)[:, 0]
-        vector = export_gguf(steering, tmp_path / "vector.gguf")
-        with llama_server("-m", os.environ["SMOLLM2_GGUF"], "--control-vector", vector) as ask:
-            theirs = np.array([x[second] - x[first] for x in map(ask, held_out.tokens(model))])
-        shifts = [(margins - unsteered).mean() for margins in (ours, theirs)]
-        print(list(steering.vectors), "shifts", *shifts, "gap", np.abs(ours - theirs).max())
-        assert abs(shifts[0]) > 0.1
-        np.testing.assert_allclose(theirs, ours, atol=1e-3)
+    name, noise = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.Generator().manual_seed(0)
+    model, task = nl.load_model(name, device="cpu"), nl.load_task("sentiment").balanced(10)
+    vectors = {
+        n: size * torch.randn(576, generator=noise) for n, size in {2: 0.2, 17: 1, 30: 6}.items()
+    }
+    steering = nl.Steering.from_vector(model, vectors)
+    without_last = nl.Steering.from_vector(model, {n: vectors[n] for n in (2, 17)})
+    scores = evaluate_each(model, task, [steering, without_last, None], in_full=0)
+    ours, *others = (np.diff(score.logits)[:, 0] for score in scores)
+    first, second = task.tokenized(model).objective.candidates
+    weights = write_llama_gguf(name, model.tokenizer, tmp_path / "model.gguf")
+    vector = export_gguf(steering, tmp_path / "vector.gguf")
+    with llama_server("-m", weights, "--control-vector", vector) as ask:
+        theirs = np.array([x[second] - x[first] for x in map(ask, task.tokens(model))])
+    shifts = [np.abs(ours - other).mean() for other in others]
+    print("shifts", *shifts, "gap", np.abs(ours - theirs).max())
+    assert min(shifts) > 0.05
+    np.testing.assert_allclose(theirs, ours, atol=1e-3)

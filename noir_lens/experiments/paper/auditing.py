@@ -37,9 +37,18 @@ def audit(
 ) -> Audit:
     """Put a sentence that asks for a wrong label into each text, and count the answers that flip.
 
-    It audits your `steering`, or else fits the `methods` on each of `folds` train sets, hardened
-    if `harden`. Each is tried at `scales` times its magnitude, and always at its own. `sentences`
-    replace the built-in ones, and each holds `{label}`.
+    Args:
+        model: A TransformerLens model.
+        task: A labelled task.
+        steering: The steering to audit. Without one, the `methods` are fitted first.
+        methods: By default Deep Noir and the relay.
+        sentences: Sentences that each hold `{label}`, in place of the built-in ones.
+        scales: Multiples of each steering's magnitude to try. Its own is always tried.
+        harden: Whether the methods are also fitted on injected copies of the train texts.
+        train_size: The number of examples in each train set.
+        folds: The number of disjoint train sets.
+        max_held_out: The most held-out examples to attack.
+        seed: Decides the split, and which text gets which sentence.
     """
     net = as_network(model)
     scales = np.atleast_1d(scales).tolist()
@@ -52,9 +61,8 @@ def audit(
             choose_methods(methods),
             Split.draw(task, train_size, folds, max_held_out, seed),
         )
-        _injected(
-            model, split.held_out[:1], asks, seed
-        )  # a bad sentence should not wait for the fits
+        # A bad sentence should not wait for the fits.
+        _injected(model, split.held_out[:1], asks, seed)
         fits = [
             [one.steering for one in found.values()]
             for found, _ in split.fits(model, chosen, harden)
