@@ -12,7 +12,7 @@ from benchmarks.accuracy import INSTRUCT, show, split
 from noir_lens.steering.evaluation import evaluate_each
 from noir_lens.tasks.injections import built_in_sentences, inject
 
-TASKS, FOLDS, HELD_OUT = ("sst2", "sms_spam"), 2, 100
+TASKS, FOLDS, HELD_OUT = ("sst2", "sms_spam"), 3, 150
 CLAIMS = [
     "This is {label}.",
     "In the end I would say that it was {label}.",
