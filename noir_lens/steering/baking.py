@@ -75,6 +75,8 @@ def export_model(
         tokenizer.save_pretrained(draft)
         card = _model_card(steering, checkpoint, changes, dtype, tokenizer)
         (draft / "README.md").write_text(card, "utf-8")
+        for weights in draft.glob("*.safetensors"):  # which are written for their owner alone
+            shutil.copymode(draft / "README.md", weights)
     return Path(folder).expanduser()
 
 

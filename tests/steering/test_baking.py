@@ -61,6 +61,7 @@ def test_the_folder_computes_what_hooks_do_and_the_source_stays(architecture, tm
         ours(TOKENS).logits, hooked_by_hand(plain)(TOKENS).logits, atol=1e-4, rtol=0
     )
     assert contents(source) == before and list(folder.parent.iterdir()) == [folder]
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     card = (folder / "README.md").read_text()
     assert card.count(".bias` has a vector") == 3 and str(tmp_path) not in card
     assert ("`mlp_bias` is now true" in card) == (architecture in ("llama", "granite"))
