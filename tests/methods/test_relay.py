@@ -141,7 +141,7 @@ def share_said(model, task, steering):
 
 @pytest.mark.slow
 def test_gpt2_says_the_label_and_other_prompts_get_no_lift(gpt2, tmp_path):
-    train, rest = nl.load_task("spam").split(12)
+    train, rest = nl.load_task("spam").split(16)
     found, held_out = nl.discover(gpt2, train, method="relay"), rest.balanced(6)
     steering = nl.load(found.save(tmp_path / "relay.safetensors")).steering
     unlifted = replace(steering, gate=None, lift=None)
