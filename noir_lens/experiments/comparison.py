@@ -18,6 +18,9 @@ from noir_lens.experiments.protocol import Readout, Rows, Split, Watcher, by_nam
 from noir_lens.experiments.verdicts import Comparison
 from noir_lens.methods import Discovery, Method, MethodChoice, choose_methods
 from noir_lens.methods.discoveries import OutOfFold
+from noir_lens.model import as_network
+from noir_lens.plots.scores import CONTROL_TITLES
+from noir_lens.steering.base import HoldsSteering, Steering, steering_of
 from noir_lens.steering.evaluation import Evaluation
 from noir_lens.tasks import copies
 from noir_lens.tasks.task import Task, check_task
@@ -31,6 +34,7 @@ def compare(
     held_out: Task | None = None,
     *,
     methods: MethodChoice = None,
+    steerings: Mapping[str, Steering | HoldsSteering] | None = None,
     train_size: int = 50,
     folds: int = 1,
     max_held_out: int = 500,
@@ -51,7 +55,7 @@ def compare(
         split = Split.draw(task, train_size, folds, max_held_out, seed)
     else:
         split = _given_split(task, held_out, folds, seed)
-    return compare_split(model, split, chosen, harden, recording)
+    return compare_split(model, split, chosen, harden, recording, brought=steerings)
 
 
 def compare_split(
@@ -61,22 +65,25 @@ def compare_split(
     harden: bool = False,
     recording: Recording | None = None,
     watcher: Watcher | None = None,
+    brought: Mapping[str, Steering | HoldsSteering] | None = None,
 ) -> Comparison:
     """`compare`, on data that is already divided. A `recording` is of the first train set."""
+    given = _checked(model, split.trains[0], brought or {}, methods)
     fits: list[dict[str, Discovery]] = []
     entries = []
     for found, own in split.fits(model, methods, harden, recording):
         fits.append(found if fits else _cross_validated(methods, found, own))
-        entries.append(_rows(fits[-1], own, ceil(_RANDOM_PAIRS / len(split.trains))))
+        entries.append(_rows(fits[-1], own, ceil(_RANDOM_PAIRS / len(split.trains)), given))
         del own
     origins = [next(iter(found.values())).steering.origin for found in fits]
-    held_out = unseen(model, split.held_out, origins)
+    held_out = unseen(model, split.held_out, origins + [one.origin for one in given.values()])
     log.info(f"Scoring {len(held_out)} held-out examples.")
     rows = {name: [entry for own in row for entry in own] for name, row in by_name(entries).items()}
     return Comparison(
         evaluations=score(model, held_out, rows, ["random"], watcher),
         discoveries=by_name(fits),
         recommended=_recommended(fits[0].values()),
+        brought=tuple(given),
     )
 
 
@@ -102,7 +109,7 @@ def cross_validate(
     for fold in range(folds):
         split = Split([task[fold_of != fold]], task[fold_of == fold], seed)
         ((found, recording),) = split.fits(model, chosen, harden)
-        rows = _rows(found, recording, _RANDOM_PAIRS)
+        rows = _rows(found, recording, _RANDOM_PAIRS, {})
         parts.append(score(model, split.held_out, rows, briefly=["random"]))
     evaluations = {
         name: tuple(_pooled(one, fold_of, groups) for one in zip(*row, strict=True))
@@ -120,18 +127,45 @@ def cross_validate(
     )
 
 
-def _rows(found: Mapping[str, Discovery], recording: Recording, random_pairs: int) -> Rows:
+def _rows(
+    found: Mapping[str, Discovery],
+    recording: Recording,
+    random_pairs: int,
+    given: Mapping[str, Steering],
+) -> Rows:
     """All that is fitted on one train set. It holds no recording, so train sets do not add up."""
     steerings = {name: one.steering for name, one in found.items()}
     own = {name: read for one in found.values() for name, read in one.readouts().items()}
     return {
         "bias": [controls.label_bias(recording)],
-        "random": controls.random_directions([*steerings.values()], recording, random_pairs),
-        **{name: [steering] for name, steering in steerings.items()},
+        "random": controls.random_directions(
+            [*given.values(), *steerings.values()], recording, random_pairs
+        ),
+        **{name: [steering] for name, steering in (steerings | dict(given)).items()},
         **{name: [_from_trace(read)] for name, read in own.items()},
         "probe": [controls.linear_probe(recording)],
         "tf-idf": [controls.tfidf(recording.task)],
     }
+
+
+def _checked(
+    model: Any, train: Task, brought: Mapping[str, Any], methods: Mapping[str, Method]
+) -> dict[str, Steering]:
+    """The user's own steerings, once it is known that each can share the comparison's pass."""
+    if not isinstance(brought, Mapping):
+        raise NoirLensError('Each steering needs a name; give them as steerings={"mine": mine}.')
+    given = {str(name): steering_of(one) for name, one in brought.items()}
+    for name, steering in given.items():
+        if name in {*CONTROL_TITLES, *methods}:
+            raise NoirLensError(f"The table has a row {name!r} already; rename that steering.")
+        steering.check_fits(as_network(model))
+        other_prompt = steering.reads and steering.origin.format != train.format.for_model(model)
+        if other_prompt or steering.classes not in ((), train.classes):
+            raise NoirLensError(
+                f"The steering {name!r} was fitted with other labels or another prompt; give the "
+                "task its settings, or score it alone with evaluate."
+            )
+    return given
 
 
 def _from_trace(read: Callable[[Trace], np.ndarray]) -> Readout:

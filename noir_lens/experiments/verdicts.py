@@ -31,6 +31,8 @@ class Comparison(Result, tag="comparison"):
     """The best method by cross-validation on the first train set, or "unsteered" if none is
     clearly above chance there. Held-out examples have no say in it; see `recommendation`."""
     cross_validated: bool = False
+    brought: tuple[str, ...] = ()
+    """The rows of the steerings that were given, and not fitted here."""
 
     @property
     def targets(self) -> np.ndarray:
@@ -49,7 +51,7 @@ class Comparison(Result, tag="comparison"):
     @property
     def verdict(self) -> str:
         """What the table shows, in plain words. Differences count at p < 0.01."""
-        methods = list(self.discoveries)
+        methods = [*self.discoveries, *self.brought]
         said = [f"Unsteered, the model scores {self.accuracy('unsteered'):.1%}."]
         said += map(self._judged, methods)
         if not any(map(self._above_chance, methods)):
@@ -66,6 +68,11 @@ class Comparison(Result, tag="comparison"):
                 f"No method clearly beats TF-IDF ({self.accuracy('tf-idf'):.1%}), which needs "
                 "no model."
             )
+        said += [
+            f"The train texts of {row} are not known, so its score may not be held-out."
+            for row in self.brought
+            if not self.evaluations[row][0].knows_train
+        ]
         if stats.effective_size(self.targets) < _FEW:
             said.append(
                 "There are too few held-out examples to tell much; cross-validate or add more."

@@ -277,3 +277,20 @@ def test_every_summary_of_an_accuracy_says_when_the_model_seldom_answers_a_label
         "likeliest token is a label" in repr(one) for one in (learnable, found, scored, *others)
     )
     assert "likeliest token" not in repr(replace(scored, top_is_label=0.95))
+
+
+def test_a_vector_from_elsewhere_meets_the_controls_and_is_not_called_held_out():
+    model, (train, rest) = planted.model(), tiny.task(80).split(20)
+    vector = -1.0 * np.eye(model.cfg.d_model)[planted.ANSWER]
+    mine = nl.Steering.from_vector(model, vector, layer=3)
+    earlier = nl.discover(model, rest[:10], method="relay")
+    result = nl.compare(
+        model, train, rest, methods="relay", steerings={"mine": mine, "old": earlier}
+    )
+    (scored,) = result.evaluations["mine"]
+    np.testing.assert_allclose(scored.logits, nl.evaluate(model, rest[10:], mine).logits, atol=1e-4)
+    assert not scored.held_out and result.evaluations["old"][0].held_out
+    assert "of mine are not known" in result.verdict and "of old" not in result.verdict
+    for steerings, complaint in [({"bias": mine}, "rename"), ({"x": earlier}, "another prompt")]:
+        with pytest.raises(nl.NoirLensError, match=complaint):
+            nl.compare(model, train.replace(template="{text}:"), steerings=steerings, train_size=8)
