@@ -2,6 +2,7 @@ import logging
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,10 @@ PRELUDE = 'make() { command make -o .venv/.installed -o .venv/.installed-dev "$@
 SNIPPET = re.compile(r"^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 
 
-def words(text):
+def words(text, number=float):
     """Decimals become numbers, since their last digit can differ between processors."""
     parts = re.findall(r"\d+\.\d+|\w+|\S", text)
-    return [float(part) if re.fullmatch(r"\d+\.\d+", part) else part for part in parts]
+    return [number(float(part)) if re.fullmatch(r"\d+\.\d+", part) else part for part in parts]
 
 
 def blocks(page, language):
@@ -47,13 +48,14 @@ def each_page(having=None):
 @each_page("python")
 def test_the_snippets_of_a_page_run_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log, "handlers", [logging.StreamHandler(sys.stdout)])
+    handlers = [logging.StreamHandler(sys.stdout)] if page.name == "data.md" else []
+    monkeypatch.setattr(log, "handlers", handlers)  # only that page shows its notices
     names = {"__name__": "__main__"}
     for snippet, shown in SNIPPET.findall(page.read_text()):
         exec(compile(snippet, page.name, "exec"), names)
         printed = capsys.readouterr().out
         if shown:
-            assert words(printed) == pytest.approx(words(shown), rel=0.02, abs=0.011), printed
+            assert words(printed) == words(shown, partial(pytest.approx, rel=0.02, abs=0.011))
 
 
 @pytest.mark.slow
