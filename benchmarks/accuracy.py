@@ -4,7 +4,8 @@ Each measurement is saved as it ends, and a rerun does only what is missing.
 """
 
 import argparse
-from functools import lru_cache
+import time
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,15 @@ import torch
 from scipy.special import softmax
 
 import noir_lens as nl
-from benchmarks import public_data
+from benchmarks import baselines, public_data
 from benchmarks.tables import print_row
+from noir_lens.core import stats
 from noir_lens.core.storage import write_atomically
+from noir_lens.engine import Edit, Keep, Trace, traces
+from noir_lens.experiments.controls import random_directions
+from noir_lens.model import as_network
 from noir_lens.steering.evaluation import evaluate_each
+from noir_lens.steering.shared_pass import unrelated_kl
 from noir_lens.tasks.injections import built_in_sentences, inject
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +30,8 @@ MODELS = (INSTRUCT, "gpt2", "EleutherAI/pythia-160m")
 TASKS = ("sms_spam", "email_spam", "sst2", "subj", "ag_news")
 TRAIN, FOLDS, HELD_OUT = 50, 5, 400
 HARDENED_FOLDS = 3
+SWEPT = ((INSTRUCT, "sms_spam"), (INSTRUCT, "sst2"), ("gpt2", "sms_spam"))
+"""The cases on which docs/performance.md has the steering-vectors sweep."""
 
 load_model = lru_cache(maxsize=1)(nl.load_model)
 
@@ -80,13 +88,70 @@ def hardening(model, task):
     return pd.DataFrame(columns)
 
 
+def steered_logits(model, task, steering):
+    """Under a constant steering, from one pass. `evaluate` would add an unsteered one."""
+    net, prompts = as_network(model), task.tokenized(model)
+    edit = Edit(steering.vectors, everywhere=steering.everywhere)
+    with net.evaluating():
+        whole = Trace.join(traces(net, prompts, Keep(), edit=edit), len(task))
+        return prompts.objective.read(net.logits, whole.resid[:, -1]).double().numpy()
+
+
+def processor_seconds(job):
+    start = time.process_time()
+    return job(), time.process_time() - start
+
+
+def gradient(model, task):
+    """The gradient method, on the first train set alone."""
+    (train, *_), held_out = split(task)
+    found, seconds = processor_seconds(partial(nl.discover, model, train, method="gradient"))
+    steering, name = found.steering, model.original_model.name_or_path
+    logits = steered_logits(model, held_out, steering)
+    row = found.chosen.assign(
+        held_out=stats.balanced_accuracy(logits, held_out.targets),
+        confidence=softmax(logits / steering.temperature, 1).max(1).mean(),
+        unrelated_kl=unrelated_kl(as_network(model), train.tokenized(model), [steering]),
+        relative_norm=steering.relative_norm,
+    )
+    if (name, task.name) not in SWEPT:
+        return row
+    theirs = task.split(TRAIN)[1].balanced(200)  # as in `cases.py`, whose train set is this one
+    one_pass = partial(baselines.plain_pass, baselines.load_plain(name))
+    one_pass([[0, 1]])
+    return row.assign(
+        on_the_sweeps_rows=stats.balanced_accuracy(
+            steered_logits(model, theirs, steering), theirs.targets
+        ),
+        passes=seconds / processor_seconds(partial(one_pass, train.tokens(model)))[1],
+    )
+
+
+def completions(model, task):
+    """The gradient method beside random vectors of the same sizes, in two opposite pairs."""
+    train, rest = task.usable(model).split(TRAIN)
+    recording = nl.record(model, train, positions="all")
+    found = nl.discover(model, train, method="gradient", recording=recording)
+    steerings = [None, found.steering, *random_directions([found.steering], recording, 2)]
+    scores = evaluate_each(model, rest.balanced(150), steerings, in_full=2)
+    rows = [{"margin": score.margins.mean(), **score.measures()} for score in scores]
+    return pd.DataFrame(rows).assign(method=["unsteered", "gradient", *["random"] * 4])
+
+
+def load(data, name):
+    if name == "agreement":
+        columns = {"prompt": "clean_prefix", "answer": "clean_answer", "rival": "patch_answer"}
+        return nl.load_task(data / "next_token/agreement.jsonl", **columns)
+    return nl.load_task(name) if name == "ioi" else public_data.load(data, name)
+
+
 def measured(experiment, model, names, data, out):
     """An experiment's rows for each task, from `out` if they are there already."""
     frames = []
     for name in names:
         file = out / f"{experiment.__name__}-{Path(model).name}-{name}.csv"
         if not file.exists():
-            frame = experiment(load_model(model), public_data.load(data, name))
+            frame = experiment(load_model(model), load(data, name))
             write_atomically(file, frame.to_csv(index=False).encode())
         frames.append(pd.read_csv(file).assign(task=name))
     return pd.concat(frames)
@@ -122,11 +187,23 @@ def show_comparison(model, rows):
     show(model, table)
 
 
+def show_gradient(places):
+    """The tables of docs/gradient.md."""
+    for model in MODELS:
+        rows = measured(gradient, model, TASKS if model == INSTRUCT else TASKS[:3:2], **places)
+        show(model, rows.set_index("task").select_dtypes("number").T.map("{:.3g}".format))
+    rows = measured(completions, "distilgpt2", ("agreement", "ioi"), **places)
+    show("Completions", rows.groupby(["task", "method"]).mean().map("{:.3g}".format))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with sms_spam.csv and the others")
     parser.add_argument("--out", type=Path, default=Path("out/accuracy"))
+    parser.add_argument("--gradient", action="store_true", help="measure the gradient method")
     places = vars(parser.parse_args())
+    if places.pop("gradient"):
+        return show_gradient(places)
     for model in MODELS:
         rows = measured(comparison, model, TASKS, **places)
         if model == INSTRUCT:
@@ -135,6 +212,7 @@ def main():
             show("Hardening", (100 * pd.concat(columns, axis=1)).map("{:.1f}".format))
             rows = pd.concat([rows, measured(in_chat, model, TASKS, **places)])
         show_comparison(model, rows)
+    return None
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from noir_lens.engine.attention import Cache, attend_within
 from noir_lens.engine.packing import Pack, batches, token_budget
-from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
+from noir_lens.engine.trace import Edit, Groups, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
 from noir_lens.model.network import Embedded
 from noir_lens.model.steerable import Stop
@@ -25,7 +25,7 @@ def record_packed(net: Network, prompts: Prompts, keep: Keep, edit: Edit) -> Tra
         passes.append(batch := _Pass(net, prompts.take(rows), rows))
         parts.append((rows, batch.record(keep, edit.take(rows))))
     whole = Trace.join(parts, len(prompts.tokens))
-    return Trace(whole.resid, whole.heads, _PackedReplay(net, passes, whole.resid))
+    return Trace(whole.resid, whole.heads, _PackedReplay(net, prompts, passes, whole.resid))
 
 
 class _Pass:
@@ -43,8 +43,14 @@ class _Pass:
 
     def rerun(self, edit: Edit) -> Float[Tensor, "example d_model"]:
         """Every token again, from the edit's first layer on."""
-        start = min(edit.first_layer(self.net.n_layers), self.net.n_layers - 1)
-        return self._sweep(start, self.streams[start], Keep(), edit).resid[:, -1]
+        start = _start(self.net, edit)
+        return self._sweep(start, self.streams[start], Keep(), edit.take(self.rows)).resid[:, -1]
+
+    def stream_of(self, row: int, layer: int) -> Float[Tensor, "pos d_model"]:
+        """One whole prompt, as it was recorded entering a layer."""
+        pack, stream, place = self.pack, self.streams[layer], self.rows.index(row)
+        own = pack.own[place, pack.real[place]].to(stream.device)
+        return torch.cat([stream[: pack.shared], stream[own]])
 
     def _sweep(self, start: int, stream: Tensor, keep: Keep, edit: Edit) -> Trace:
         net, pack, last = self.net, self.pack, self.net.n_layers - 1
@@ -102,12 +108,33 @@ class _Pass:
 
 
 class _PackedReplay(Replay):
-    def __init__(self, net: Network, passes: list[_Pass], resid: Tensor) -> None:
-        self.net, self.passes = net, passes
+    def __init__(self, net: Network, prompts: Prompts, passes: list[_Pass], resid: Tensor) -> None:
+        self.net, self.prompts, self.passes = net, prompts, passes
         self.rows = [row for batch in passes for row in batch.rows]
         self.resid = resid[self.rows]
 
-    def run(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
+    def run(self, edits: Sequence[Edit], wanted: Sequence[int] | None = None) -> Groups:
+        if all(edit.everywhere for edit in edits):  # a pack at a time, so that graphs stay small
+            starts = {_start(self.net, edit) for edit in edits}
+            for batch in self.passes if wanted is None else self._repacked(wanted, starts):
+                yield batch.rows, torch.stack([batch.rerun(edit) for edit in edits])
+        else:
+            yield self.rows, self._all_examples(edits)
+
+    def _repacked(self, wanted: Sequence[int], layers: set[int]) -> Iterator[_Pass]:
+        """Some of the prompts in packs of their own, ready to be rerun from these layers."""
+        home = {row: batch for batch in self.passes for row in batch.rows}
+        for places in batches(self.prompts.take(wanted).tokens, self.net.device):
+            rows = [wanted[place] for place in places]
+            with torch.no_grad():
+                batch = _Pass(self.net, self.prompts.take(rows), rows)
+            shared = batch.pack.shared
+            for layer in layers:
+                first, *others = (home[row].stream_of(row, layer) for row in rows)
+                batch.streams[layer] = torch.cat([first, *(x[shared:] for x in others)])
+            yield batch
+
+    def _all_examples(self, edits: Sequence[Edit]) -> Float[Tensor, "edit example d_model"]:
         # Edits that start late are replayed together, and skip the blocks below them.
         starts = [edit.first_layer(self.net.n_layers) for edit in edits]
         order = sorted(range(len(edits)), key=lambda i: (edits[i].everywhere, starts[i]))
@@ -119,10 +146,10 @@ class _PackedReplay(Replay):
                 finals += [self._all_tokens(edit)[None] for edit in alike]
             else:
                 finals += [self._answers(alike[i : i + size]) for i in range(0, len(alike), size)]
-        yield self.rows, torch.cat(finals)[torch.tensor(order).argsort()]
+        return torch.cat(finals)[torch.tensor(order).argsort()]
 
     def _all_tokens(self, edit: Edit) -> Float[Tensor, "example d_model"]:
-        return torch.cat([batch.rerun(edit.take(batch.rows)) for batch in self.passes])
+        return torch.cat([batch.rerun(edit) for batch in self.passes])
 
     def _answers(self, edits: Sequence[Edit]) -> Float[Tensor, "edit example d_model"]:
         """Replay edits that are sorted by first layer. Each joins the batch at its own."""
@@ -156,6 +183,11 @@ class _PackedReplay(Replay):
         positions = torch.cat([pack.positions[pack.answers] for pack in packs])
         with torch.no_grad():
             return self.net.embed(tokens, positions)
+
+
+def _start(net: Network, edit: Edit) -> int:
+    """The first block that an edit at every position has to rerun."""
+    return min(edit.first_layer(net.n_layers), net.n_layers - 1)
 
 
 def _stacked(values: Sequence[Tensor], additions: Sequence[Tensor | None]) -> Tensor:

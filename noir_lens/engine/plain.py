@@ -1,6 +1,6 @@
 """The plain engine: ordinary hooked passes, of one prompt at a time. Slow, and always right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -9,7 +9,7 @@ from einops import einsum
 from torch import Tensor
 
 from noir_lens.engine.packing import plain_batch_size
-from noir_lens.engine.trace import Edit, Keep, Replay, Trace, view_weights
+from noir_lens.engine.trace import Edit, Groups, Keep, Replay, Trace, view_weights
 from noir_lens.model import Network
 from noir_lens.model.steerable import Stop
 from noir_lens.tasks.prompts import Prompts
@@ -26,9 +26,9 @@ class _PlainReplay(Replay):
     def __init__(self, net: Network, prompts: Prompts) -> None:
         self.net, self.prompts = net, prompts
 
-    def run(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
-        for row, tokens in enumerate(self.prompts.tokens):
-            size = plain_batch_size(self.net, len(tokens))
+    def run(self, edits: Sequence[Edit], wanted: Sequence[int] | None = None) -> Groups:
+        for row in range(len(self.prompts.tokens)) if wanted is None else wanted:
+            size = plain_batch_size(self.net, len(self.prompts.tokens[row]))
             groups = (edits[i : i + size] for i in range(0, len(edits), size))
             runs = [_run(self.net, self.prompts, row, Keep(), some) for some in groups]
             yield [row], torch.cat([run.resid[:, -1:] for run in runs])

@@ -1,11 +1,10 @@
 """Some of a trace's examples as a trace of their own, so that a fit can be repeated on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
-from noir_lens.engine.trace import Edit, Replay, Trace
+from noir_lens.engine.trace import Edit, Groups, Replay, Trace
 
 
 def subset(trace: Trace, rows: Sequence[int]) -> Trace:
@@ -15,15 +14,16 @@ def subset(trace: Trace, rows: Sequence[int]) -> Trace:
 
 
 class _SubsetReplay(Replay):
-    """Prompts are packed together, so all are replayed and the others' results are dropped."""
+    """Other prompts may be replayed along with these, and their results are dropped."""
 
     def __init__(self, whole: Replay, rows: list[int], total: int) -> None:
-        self.whole, self.places = whole, np.full(total, -1)
+        self.whole, self.rows, self.places = whole, rows, np.full(total, -1)
         self.places[rows] = np.arange(len(rows))
 
-    def run(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
+    def run(self, edits: Sequence[Edit], wanted: Sequence[int] | None = None) -> Groups:
         spread = [edit.take(self.places.tolist()) for edit in edits]
-        for rows, finals in self.whole.run(spread):
+        asked = self.rows if wanted is None else [self.rows[place] for place in wanted]
+        for rows, finals in self.whole.run(spread, asked):
             places = self.places[rows]
-            if (wanted := places >= 0).any():
-                yield places[wanted].tolist(), finals[:, np.flatnonzero(wanted)]
+            if (ours := places >= 0).any():
+                yield places[ours].tolist(), finals[:, np.flatnonzero(ours)]

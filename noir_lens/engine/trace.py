@@ -12,6 +12,8 @@ VIEWS = ("answer", "text", "question", "end")
 """Where heads are read: at the answer position, averaged over the text, averaged over what
 follows it, and at the first token after it, where models tend to sum the text up."""
 
+Groups = Iterator[tuple[list[int], Tensor]]
+
 
 def view_weights(
     real: Bool[Tensor, "batch pos"], frame: tuple[int, int]
@@ -69,8 +71,11 @@ class Replay(ABC):
     """Reruns recorded prompts with edits."""
 
     @abstractmethod
-    def run(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
-        """Groups of examples, with their final streams as `[edit, example, d_model]`."""
+    def run(self, edits: Sequence[Edit], wanted: Sequence[int] | None = None) -> Groups:
+        """Groups of examples, with their final streams as `[edit, example, d_model]`.
+
+        If only some examples are `wanted`, the others are left out where that saves work.
+        """
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,34 @@ class Trace:
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
         return totals
 
-    def _groups(self, edits: Sequence[Edit]) -> Iterator[tuple[list[int], Tensor]]:
+    def joint_gradients(
+        self, edit: Edit, objective: Callable[[Tensor], Tensor]
+    ) -> tuple[Float[Tensor, "example d_model"], list[Tensor]]:
+        """The final stream, and `gradients` for an objective of all the examples together.
+
+        Only one group's graph is held at a time, so several groups cost a second forward pass.
+        """
+        leaves = [x.requires_grad_() for x in (*edit.stream.values(), *edit.z.values())]
+        with torch.enable_grad():
+            rows, held = next(self._groups([edit]))
+        final = torch.empty(self.resid[:, -1].shape)
+        if len(rows) == len(final):
+            final[rows] = held[0].detach()
+        else:
+            held = None
+            with torch.no_grad():
+                (final,) = self.what_if([edit])
+        with torch.enable_grad():
+            point = final.clone().requires_grad_()
+            (slopes,) = torch.autograd.grad(objective(point), point)
+        size = float(slopes.norm()) or 1.0  # small slopes would underflow in float16
+        if held is None:
+            parts = self.gradients(edit, lambda rows, x: (x * slopes[rows] / size).sum())
+        else:
+            parts = list(torch.autograd.grad(held, leaves, slopes[None, rows] / size))
+        return final, [size * part for part in parts]
+
+    def _groups(self, edits: Sequence[Edit]) -> Groups:
         assert self.replay is not None, "recorded without Keep(replay_from=...)"
         return self.replay.run(edits)
 

@@ -30,6 +30,7 @@ def discover(
 
     `method="deep-noir"` finds a constant vector, and takes the `settings` of `DeepNoir`: `mask`,
     `positions`, `rounds` and more. `method="relay"` finds an edit that depends on the input.
+    `method="gradient"` fits constant vectors by gradient steps, and takes those of `Gradient`.
     `harden=True` also fits on copies of the texts that ask for some label. A `recording` from
     `record` saves the pass over `train`, and brings its own seed.
     """
@@ -50,7 +51,7 @@ def record_for(
     if not isinstance(train, Task) and (harden or any(method.needs_labels for method in methods)):
         raise NoirLensError(
             "This needs labelled texts, and completions have no labels; give a Task, or use "
-            "method='deep-noir' without hardening."
+            "method='deep-noir' or 'gradient' without hardening."
         )
     net = as_network(model)
     needs = [method.needs(net.n_layers) for method in methods]
@@ -59,7 +60,8 @@ def record_for(
         given.check_fits(model, train)
         if harden or everywhere > given.keep.everywhere:
             raise NoirLensError(
-                "This recording lacks what harden=True or positions='all' needs; leave it out."
+                "This recording lacks what harden=True or positions='all' needs; leave it out, or "
+                "without hardening make it with record(..., positions='all')."
             )
         return given
     keep = Keep(True, min(need.replay_from or 0 for need in needs), everywhere)
