@@ -14,7 +14,6 @@ leaves just that difference to descend along.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import resources
 from itertools import chain, islice
 from numbers import Real
 from typing import Any
@@ -24,25 +23,24 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.functional import cross_entropy
 
 from noir_lens.core import stats
 from noir_lens.core.messages import NoirLensError, check_choice, check_whole, progress
 from noir_lens.core.sampling import seeded
-from noir_lens.engine import Edit, Keep, Trace, traces
+from noir_lens.engine import Edit, Keep, Trace
 from noir_lens.engine.packing import Pack, batches
 from noir_lens.engine.passes import check_finite
 from noir_lens.engine.recording import POSITIONS, Recording
 from noir_lens.engine.subsets import subset
 from noir_lens.methods.discoveries import Discovery
 from noir_lens.methods.interface import Method
-from noir_lens.model import Network
+from noir_lens.methods.neutral import Neutral
 from noir_lens.model.memory import check_room
 from noir_lens.plots import theme
 from noir_lens.plots.descent import descent
 from noir_lens.steering.constant import ConstantSteering, constant_steering
 from noir_lens.tasks.objectives import AmongLabels
-from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts
 
 _LOWEST_LAYER = 2  # llama.cpp can add no vector below it
 _BATCH, _NEUTRAL_BATCH = 8, 4
@@ -51,7 +49,6 @@ _TEMPERATURE, _SMOOTHING = 1.5, 0.05  # smoothed labels stop the margins from gr
 _KL_WEIGHT = 0.25
 _LOW_LOSS, _GOOD_ACCURACY = 0.1, 0.9
 _DEFAULT_STEPS, _MOST_STEPS = 48, 10_000
-_COMMON_TOKENS = 2048
 _KEPT_PER_LAYER = 24  # what backpropagation keeps of a token, in widths of the stream
 
 
@@ -122,7 +119,7 @@ class Gradient(Method):
     def fit(self, recording: Recording) -> GradientDiscovery:
         net, targets = recording.net, recording.sample_targets
         net.check_differentiable()
-        neutral = _Neutral(net, self.needs(net.n_layers))
+        neutral = Neutral(net, self.needs(net.n_layers))
 
         def trial(logits: np.ndarray, **settings: float) -> dict[str, Any]:
             accuracy = stats.balanced_accuracy(logits, targets)
@@ -179,7 +176,7 @@ class Gradient(Method):
         return Edit(vectors, everywhere=self.positions == "all")
 
     def _descend(
-        self, recording: Recording, neutral: "_Neutral", first: int
+        self, recording: Recording, neutral: Neutral, first: int
     ) -> tuple[dict[int, Tensor], pd.DataFrame]:
         """The vectors from a layer on, averaged over the later steps, and a row for each step."""
         net, targets, rng = recording.net, recording.sample_targets, seeded(recording.seed)
@@ -219,36 +216,6 @@ class Gradient(Method):
         return by_layer(torch.stack(path[len(path) // 2 :]).mean(0)), pd.DataFrame(steps)
 
 
-class _Neutral:
-    """Everyday sentences, whose next token should stay as it is. `evaluate` measures on others."""
-
-    def __init__(self, net: Network, keep: Keep) -> None:
-        texts = (resources.files("noir_lens") / "data/neutral.txt").read_text("utf-8").splitlines()
-        bare = PromptFormat(("a", "the"), SLOT).for_model(net.model)
-        prompts = Prompts(bare.encode(net.model.tokenizer, texts).tokens, AmongLabels(()), (1, 1))
-        self.net, self.rows = net, list(range(len(texts)))
-        ((_, self.trace),) = traces(net, prompts, replace(keep, heads=False), together=self.rows)
-        self.log_probs = net.logits(self.trace.resid[:, -1]).log_softmax(-1)
-
-    def kl(self, rows: list[int], final: Float[Tensor, "example d_model"]) -> Tensor:
-        steered = self.net.logits(final).log_softmax(-1)
-        return kl_div(steered, self.log_probs[rows], reduction="batchmean", log_target=True)
-
-    def kl_under(self, edit: Edit) -> float:
-        return float(self.kl(self.rows, self.trace.what_if([edit])[0]))
-
-    def sensitivity(self) -> Float[Tensor, "d_model d_model"]:
-        """About how the KL grows with a vector after the last block: its Fisher information."""
-        net, usual = self.net, self.log_probs.exp().mean(0)
-        chances, tokens = usual.topk(min(_COMMON_TOKENS, len(usual)))
-        chances, outputs = chances / chances.sum(), net.unembedding(tokens.tolist())
-        typical = self.trace.resid[:, -1].mean(0).repeat(len(tokens), 1)
-        normalise = partial(net.normalise, net.final_norm)
-        _, slopes = torch.autograd.functional.vjp(normalise, typical, outputs - chances @ outputs)
-        fisher = slopes.T @ (chances[:, None] * slopes)
-        return fisher / fisher.diag().mean()
-
-
 def _has_labels(recording: Recording) -> bool:
     """Completions have no bias to take off: moving all their margins up is the very aim."""
     return isinstance(recording.objective, AmongLabels)
@@ -274,7 +241,7 @@ def _loss(recording: Recording, smoothing: float, rows: list[int], final: Tensor
 
 
 def _unbiasing(
-    recording: Recording, final: Float[Tensor, "example d_model"], neutral: _Neutral
+    recording: Recording, final: Float[Tensor, "example d_model"], neutral: Neutral
 ) -> Float[Tensor, " d_model"]:
     """The vector that evens the labels' mean logits, with the least change to other tokens."""
     weights = torch.from_numpy(stats.class_weights(recording.sample_targets)).float()
