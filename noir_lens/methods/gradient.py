@@ -48,7 +48,7 @@ _BETAS = (0.7, 0.95)
 _TEMPERATURE, _SMOOTHING = 1.5, 0.05  # smoothed labels stop the margins from growing without end
 _KL_WEIGHT = 0.25
 _LOW_LOSS, _GOOD_ACCURACY = 0.1, 0.9
-_DEFAULT_STEPS, _MOST_STEPS = 48, 10_000
+_DEFAULT_STEPS, _MOST_STEPS = 48, 1_000
 _KEPT_PER_LAYER = 24  # what backpropagation keeps of a token, in widths of the stream
 
 
@@ -64,10 +64,7 @@ class GradientDiscovery(Discovery, tag="gradient-discovery"):
 
     def describe(self) -> str:
         trial = self.chosen.iloc[0]
-        return (
-            f"{len(self.sizes)} vectors from layer {trial['first_layer']} on, fitted by "
-            f"{trial['steps']} gradient steps"
-        )
+        return f"fitted by {trial['steps']} gradient steps, from layer {trial['first_layer']} on"
 
     def plot(self) -> Any:
         """The loss at each step, and the size of each layer's vector."""
