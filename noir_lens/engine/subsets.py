@@ -30,7 +30,7 @@ class _SubsetReplay(Replay):
         for rows, finals in self.whole.run(spread, asked):
             places = self.places[rows]
             if (ours := places >= 0).any():
-                yield places[ours].tolist(), finals[:, np.flatnonzero(ours)]
+                yield places[ours].tolist(), finals[:, np.flatnonzero(ours).tolist()]
 
     def _spread(self, additions: Mapping[int, Tensor], ndim: int) -> dict[int, Tensor]:
         """With a row for each of the whole's examples, if they have rows at all.
