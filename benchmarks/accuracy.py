@@ -106,7 +106,7 @@ def gradient(model, task):
     """The gradient method, on the first train set alone."""
     (train, *_), held_out = split(task)
     found, seconds = processor_seconds(partial(nl.discover, model, train, method="gradient"))
-    steering, name = found.steering, model.original_model.name_or_path
+    steering = found.steering
     logits = steered_logits(model, held_out, steering)
     row = found.chosen.assign(
         held_out=stats.balanced_accuracy(logits, held_out.targets),
@@ -114,6 +114,7 @@ def gradient(model, task):
         unrelated_kl=unrelated_kl(as_network(model), train.tokenized(model), [steering]),
         relative_norm=steering.relative_norm,
     )
+    name = {Path(one).name: one for one in MODELS}.get(Path(model.cfg.model_name).name)
     if (name, task.name) not in SWEPT:
         return row
     theirs = task.split(TRAIN)[1].balanced(200)  # as in `cases.py`, whose train set is this one
