@@ -40,11 +40,12 @@ def contrast(
     drawn = [
         [x[row] for row in sorted(seeded(seed).permutation(len(x))[:max_texts])] for x in sides
     ]
-    options = {"max_perplexity": max_perplexity, "chat": chat, "seed": seed}
     probes = load_texts(prompts) if prompts else None
     files = {"contrast": "contrast.safetensors"}
     folder = output.folder("contrast", files, toward, away, data, prompts)
-    found = nl.contrast(model.load(), *drawn, prompts=probes, **options)  # type: ignore[arg-type]
+    found = nl.contrast(
+        model.load(), *drawn, prompts=probes, max_perplexity=max_perplexity, chat=chat, seed=seed
+    )
     facts = {"layers": found.layers, "kl": found.kl, "perplexity_ratio": found.perplexity_ratio}
     written = folder.write({"contrast": found.save})
     show(output.as_json, found.summary(), found.overview(), written, **facts)
@@ -77,6 +78,7 @@ def generate(
         rows += zip(prompts, [one] * len(texts), texts, strict=True)
     table = pd.DataFrame(rows, columns=["prompt", "scale", "text"])
     if as_json:
-        return show(as_json, f"Wrote {len(table)} texts.", table, {})
+        show(as_json, f"Wrote {len(table)} texts.", table, {})
+        return
     for prompt, written in table.groupby("prompt", sort=False):
         print(prompt, *(f"{x.scale:6g}  {x.text!r}" for x in written.itertuples()), sep="\n")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Sweep(Result, tag="sweep"):
     table: pd.DataFrame
     """A row for each `scale` and kind of `vectors`: "steering", "random", or "none" at scale 0."""
     samples: pd.DataFrame
-    """Every `text` that was written, with its `scale`, `vectors`, `prompt` and any judge's `score`."""
+    """Every `text`, with its `scale`, `vectors`, `prompt` and any judge's `score`."""
     effect: str
     """What the table's `effect` is, or "" if nothing could measure it."""
 
@@ -53,7 +54,7 @@ class Sweep(Result, tag="sweep"):
         return self.table.copy()
 
     def plot(self, prompt: int = 0) -> Any:
-        """The dose against the response, above the texts for the prompt with the number `prompt`."""
+        """The dose against the response, above the texts after prompt number `prompt`."""
         steered = self.samples[self.samples["vectors"] != "random"]
         if (shown := steered.groupby("scale").nth(prompt).set_index("scale")).empty:
             raise NoirLensError(f"There is no prompt {prompt}; give a smaller number.")
@@ -65,13 +66,13 @@ def sweep(
     steering: Steering | HoldsSteering,
     prompts: Texts,
     *,
-    scales: Iterable[float] = (-1, 0.5, 1, 2),
+    scales: Iterable[float] | float = (-1, 0.5, 1, 2),
     judge: Judge | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
     top_k: int = TOP_K,
     seed: int = 0,
 ) -> Sweep:
-    """Have the `model` continue the `prompts` with the `steering` at each of the `scales`, and at 0.
+    """Have the `model` continue the `prompts` with the `steering` at 0 and at each of `scales`.
 
     The `judge` takes a list of written texts, without their prompts, and returns a score for each.
     With no judge, the effect is the held-out likelihood gap: how many nats a token the `toward`
@@ -84,14 +85,12 @@ def sweep(
     them), with random numbers that depend on the `seed` and are the same at every scale.
     """
     pairs, found = getattr(steering, "held_out", []), steering_of(steering)
-    doses = {
-        scale: found.scaled(scale).additions(None) if found.everywhere else {}
-        for scale in sorted({0.0, *map(float, scales)})
-    }
+    doses = sorted({0.0, *map(float, scales if isinstance(scales, Iterable) else [scales])})
     if len(doses) < 2:
         raise NoirLensError("There is no scale to compare with 0; give some, as in scales=[1, 2].")
     chats = as_chats(prompts, bool(found.origin.format.chat), "user")
     writer = writer_for(model, found, chats, max_new_tokens, top_k, seed)
+    edits = {scale: found.scaled(scale).additions(None) for scale in doses}
     net, held_out = writer.net, [passage for pair in pairs for passage in pair]
 
     def gaps(vectors: Vectors) -> np.ndarray:
@@ -121,7 +120,7 @@ def sweep(
         unsteered = writer.write({})
         measure_on = unsteered[: max(4, _GAUGE_TOKENS // max_new_tokens)]
         gauge, unsteered_gaps = Gauge(net, measure_on), gaps({}) if held_out and not judge else 0
-        for scale, vectors in doses.items():
+        for scale, vectors in edits.items():
             kl = gauge.measure(vectors)[0] if scale else 0.0
             measure(scale, "steering" if scale else "none", vectors, kl)
             if scale:
@@ -158,5 +157,5 @@ def _random_like(vectors: Vectors, count: int, scale: float, seed: int) -> Vecto
 
 
 def _repetition(tokens: Sequence[int]) -> float:
-    pairs = list(zip(tokens, tokens[1:], strict=False))
+    pairs = list(pairwise(tokens))
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0

@@ -44,13 +44,12 @@ from noir_lens.tasks.prompts import PromptFormat
 from noir_lens.tasks.tokenizing import tokenize
 
 _SEQUELS = (" It was a", " I think this is", " And so the", " They are very")
-_TEXT_TOKENS = 64
+_TEXT_TOKENS, _CHARACTERS_TO_TOKENIZE = 64, 4096
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 32
+_MOST_FOLDS = 64
 _SAMPLES, _SAMPLE_TOKENS = 16, 20
 _FIRST_LAYER = 2  # llama.cpp can add no vector before it
-_FIRST_SIZE = (
-    0.35  # of the stream's norm, summed over the layers; only the number of passes depends on it
-)
+_FIRST_SIZE = 0.35  # where the search starts: shares of the stream's norm, summed over the layers
 _MOST_CORRECTION = 0.1  # of the final stream's norm, in one step
 _CLEAR_AGREEMENT = 3.0  # in standard errors; it is the best of many layers
 
@@ -78,12 +77,13 @@ class Contrast(Result, tag="contrast"):
 
     def summary(self) -> str:
         agreement = self.overview()["agreement"].mean()
+        count = len(self.steering.origin.train_digests)
         doubt = " That could be chance; give more texts, or texts that differ more clearly."
         return (
             f"steers {self.steering.origin.model} at layers {', '.join(map(str, self.layers))}, "
-            f"with a KL of {self.kl:.2f} a token and a forecast of {self.perplexity_ratio:.2f} times "
-            f"the unsteered perplexity. The {len(self.steering.origin.train_digests)} texts agree on "
-            f"the direction by {agreement:.1f} standard errors."
+            f"with a KL of {self.kl:.2f} a token and a forecast of {self.perplexity_ratio:.2f} "
+            f"times the unsteered perplexity. The {count} texts that were fitted on agree on the "
+            f"direction by {agreement:.1f} standard errors."
         ) + doubt * bool(agreement < _CLEAR_AGREEMENT)
 
     def to_frame(self) -> pd.DataFrame:
@@ -204,7 +204,7 @@ def _side(
             "give a sample, as a few dozen do."
         )
     for row, (*earlier, last) in enumerate(chats):
-        start = {**last, "content": last["content"][: 64 * _TEXT_TOKENS]}
+        start = {**last, "content": last["content"][:_CHARACTERS_TO_TOKENIZE]}
         whole = passage_of(model, form, [*earlier, start])
         if not (written := whole.written[:_TEXT_TOKENS]):
             raise NoirLensError(
@@ -241,7 +241,7 @@ def _differences(
     A text's own tokens and the sequels' count for half each.
     """
     sizes = np.bincount(targets)
-    count = min(sizes.min(), 64)
+    count = min(sizes.min(), _MOST_FOLDS)
     folds = np.concatenate([np.arange(size) % count for size in sizes])
     shares = (1 - 2 * targets) / np.bincount(2 * folds + targets)[2 * folds + targets]
     differences = torch.zeros(count, net.n_layers + 1, net.d_model)
@@ -290,7 +290,7 @@ def _fluent(
     The cost is the sum of those two. A direction that happens to raise the entropy would spend the
     budget on noise, and one that lowers it would pass repetition off as fluency.
     """
-    last, rise = gauge.net.n_layers, 0.0
+    last = gauge.net.n_layers
     vectors = {last: torch.zeros(gauge.net.d_model)} | vectors
     for _ in range(2):
         kl, rise = gauge.measure(vectors, slope := torch.zeros(gauge.net.d_model))

@@ -26,10 +26,10 @@ def dose_response(table: pd.DataFrame, samples: pd.Series, effect: str, prompt: 
     """A panel for each measure in a sweep's `table`, above the `samples` by scale of one prompt."""
     titles = {"effect": effect, "perplexity": "perplexity", "repetition": "repetition"}
     titles = {column: title for column, title in titles.items() if title}
-    below = 40 + 44 * len(samples)
+    below = 40 + 50 * len(samples)
     drawn = theme.figure(
         "Dose and response",
-        "The control adds random vectors with the same KL. Bars are 95% intervals.",
+        "The control adds random vectors with the same KL. Bars are standard errors.",
         panels=[title.capitalize() for title in titles.values()],
         rows=2,
         cols=len(titles),
@@ -44,11 +44,7 @@ def dose_response(table: pd.DataFrame, samples: pd.Series, effect: str, prompt: 
     for name, colour in (("random", theme.GREY), ("steering", theme.BLUE)):
         rows = table[table["vectors"].isin([name, "none"])]
         for col, column in enumerate(titles, 1):
-            bars = (
-                {"array": 1.96 * rows["effect_error"], "thickness": 1}
-                if column == "effect"
-                else None
-            )
+            bars = {"array": rows["effect_error"], "thickness": 1} if column == "effect" else None
             style = {"line_color": colour, "legendgroup": name, "showlegend": col == 1}
             line = go.Scatter(x=rows["scale"], y=rows[column], error_y=bars, name=name, **style)
             drawn.add_trace(line, 1, col)

@@ -1,14 +1,16 @@
 """Texts and chats as tokens, divided into what a model is given and what it writes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import pandas as pd
 
 from noir_lens.core.messages import NoirLensError
 from noir_lens.core.storage import Saved
 from noir_lens.tasks import chats
 from noir_lens.tasks.prompts import SLOT, PromptFormat, tokenizer_of
-from noir_lens.tasks.templates import Messages, checked_template, marked, page_of
+from noir_lens.tasks.templates import Messages, marked, page_of
 from noir_lens.tasks.texts import checked_texts
 from noir_lens.tasks.tokenizing import fill, tokenize
 
@@ -29,23 +31,34 @@ def writing_format(model: Any, chat: bool | None) -> PromptFormat:
     """By default, a model that has a chat template writes in it."""
     has_chat = bool(getattr(tokenizer_of(model), "chat_template", None))
     if chat and not has_chat:
-        raise NoirLensError("This model has no chat template; leave the chat option out.")
+        raise NoirLensError("This model has no chat template; give strings, and no chat option.")
     return PromptFormat((), SLOT, has_chat if chat is None else chat).for_model(model)
 
 
 def as_chats(texts: Texts, chat: bool, role: str) -> list[Messages]:
     """Each text as messages. In a `chat` a string has the `role`, and otherwise it is a reply."""
-    if isinstance(texts, str) or hasattr(texts, "columns"):
-        checked_texts(texts, ["text"])  # which says what to give instead
-    items = list(texts)
-    strings = checked_texts(("" if isinstance(x, list | tuple) else x for x in items), ["text"])
+    items = [texts] if isinstance(texts, str) else list(texts)
+    if isinstance(texts, str | pd.DataFrame) or any(isinstance(x, Mapping) for x in items):
+        raise NoirLensError(
+            "Expected a list of texts; give a list or a column of strings, or a list in which each "
+            "chat is a list of messages."
+        )
     asked = [{"role": "user", "content": _REQUEST}] if chat and role == "assistant" else []
+    strings = checked_texts("" if isinstance(x, list | tuple) else x for x in items)
     return [
-        checked_template(item)
+        [{**turn, "content": checked_texts([turn["content"]])[0]} for turn in _checked(item)]
         if isinstance(item, list | tuple) and item
-        else (*asked, {"role": role if chat else "assistant", "content": string})
+        else [*asked, {"role": role if chat else "assistant", "content": string}]
         for item, string in zip(items, strings, strict=True)
     ]
+
+
+def _checked(chat: Sequence[Any]) -> Messages:
+    if not all(isinstance(x, Mapping) and {"role", "content"} <= x.keys() for x in chat):
+        raise NoirLensError(
+            'A chat is a list of messages; write each as {"role": "user", "content": "Hello"}.'
+        )
+    return chat
 
 
 def passage_of(model: Any, form: PromptFormat, messages: Messages) -> Passage:

@@ -220,3 +220,15 @@ def test_on_shuffled_labels_its_probabilities_claim_to_know_little():
         table = nl.predict(model, new, nl.discover(model, shuffled))
         confidence.append(table[["p_bad", "p_good"]].max(axis=1).mean())
     assert np.mean(confidence) < 0.56
+
+
+def test_a_fixed_layer_and_magnitude_are_returned_though_there_is_nothing_to_fix():
+    model, train = planted.model(fault=0.0), tiny.task(20)
+    found = nl.discover(model, train, layers=[planted.LAYER], magnitude=20.0)
+    assert (found.layer, found.magnitude, found.helps) == (planted.LAYER, 20.0, False)
+    assert found.steering.relative_norm == pytest.approx(2.0)
+    logits = tiny.label_logits(model, train, fwd_hooks=found.steering.fwd_hooks())
+    assert found.train_accuracy == np.mean(logits.argmax(-1).numpy() == train.targets) < 1
+    assert "does not help" in found.summary() and "nothing left to fix" in found.summary()
+    searched = nl.discover(model, train, layers=[planted.LAYER])
+    assert searched.layer is None and "nothing left to fix" in searched.summary()

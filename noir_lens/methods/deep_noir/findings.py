@@ -17,6 +17,7 @@ from noir_lens.methods.discoveries import UNIT, Discovery
 from noir_lens.methods.explorer import Sliders
 from noir_lens.steering.base import Steering
 from noir_lens.steering.constant import ConstantSteering
+from noir_lens.steering.evaluation import label_caveat
 
 HEAD_COUNTS = (1, 2, 4)
 
@@ -30,7 +31,7 @@ class VectorSearch(Discovery, tag="vector-search"):
     @property
     def layer(self) -> int | None:
         """The layer whose heads were chosen, in the first round. The vector is added after it."""
-        return int(self.chosen["layer"].iloc[0]) if self.helps else None
+        return int(self.chosen["layer"].iloc[0]) if self.steering.relative_norm else None
 
     @property
     def heads(self) -> tuple[int, ...]:
@@ -60,6 +61,23 @@ class DeepNoirDiscovery(VectorSearch, tag="deep-noir-discovery"):
     head_scores: HeadScores
     directions: tuple[Direction, ...]
     mask: str
+
+    @property
+    def helps(self) -> bool:
+        """A steering whose layer and magnitude were fixed is kept even if it does not."""
+        return super().helps and self.train_accuracy > self.unsteered_train_accuracy
+
+    def summary(self) -> str:
+        said = super().summary()
+        if self.steering.relative_norm and not self.helps:
+            said = (
+                f"{self.describe()}, as was asked for. It does not help: the train accuracy is "
+                f"{self.unsteered_train_accuracy:.1%} unsteered and {self.train_accuracy:.1%} "
+                f"steered.{label_caveat({'': self.top_is_label})}"
+            )
+        if self.unsteered_train_accuracy == 1:
+            said += " There was nothing left to fix; to change what a model writes, use contrast."
+        return said
 
     def figures(self) -> list[Any]:
         heads = [(row.layer, head) for row in self.chosen.itertuples() for head in row.heads]

@@ -55,7 +55,8 @@ class DeepNoir(Method):
     layers: Sequence[int] | None = None
     """Search these layers, whatever their rank."""
     magnitude: float | None = None
-    """Use this magnitude, without a search."""
+    """Use this magnitude, without a search. With just one of `layers`, that steering is returned
+    whether or not it helps."""
 
     def __post_init__(self) -> None:
         check_choice("mask", self.mask, MASKS)
@@ -90,24 +91,26 @@ class DeepNoir(Method):
         trials, chosen, weights = [best], [], stats.class_weights(targets)
         vectors: dict[int, Tensor] = {}
         searched: list[Direction] = []
+        fixed = self.magnitude is not None and len(self.layers or ()) == 1
         for number in range(1, self.rounds + 1):
             layers = self._layers(net, ranking.order, used=[entry - 1 for entry in vectors])
             head_sets = {n: [scores.top_heads(n, k) for k in self.head_counts] for n in layers}
             directions = masked_directions(recording, head_sets, self.mask, best.logits, weights)
             trier = Trier(recording, dict(vectors), self.positions, number)
             found = search_magnitudes(trier, directions, best.logits, weights, self.magnitude)
-            winner = select([best, *found], targets, weights)
+            winner = select([best, *found], targets, weights, forced=fixed)
 
             trials += found
             searched += directions
-            if winner.direction is None or winner.accuracy(targets) <= best.accuracy(targets):
+            gains = winner.accuracy(targets) > best.accuracy(targets)
+            if winner is best or winner.direction is None or not (gains or fixed):
                 break
             vectors |= trier.vector(winner.direction, winner.magnitude)
             chosen.append(best := winner)
             weights = _errors_weighted_up(weights, best.logits.argmax(-1) != targets, targets)
 
         first_round = [trial for trial in trials if trial.round <= 1]
-        temperature = rough_temperature(recording, first_round, self.mask, self.positions)
+        temperature = rough_temperature(recording, first_round, self.mask, self.positions, fixed)
         steering = constant_steering(recording, vectors, self.positions)
         return DeepNoirDiscovery.of(
             recording,

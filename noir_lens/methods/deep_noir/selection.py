@@ -13,21 +13,27 @@ from noir_lens.methods.deep_noir.magnitudes import Trial, Trier
 
 
 def select(
-    trials: Sequence[Trial], targets: Int[np.ndarray, " example"], weights: np.ndarray
+    trials: Sequence[Trial],
+    targets: Int[np.ndarray, " example"],
+    weights: np.ndarray,
+    forced: bool = False,
 ) -> Trial:
     """The most accurate trial; ties go to fewer heads, then to the lower magnitude.
 
-    The first trial is the one to beat. It stays unless another beats both it and chance.
+    The first trial is the one to beat. It stays unless another beats both it and chance, or
+    another is `forced`.
     """
+    trials = (forced and trials[1:]) or trials
     logits = np.stack([trial.logits for trial in trials])
     accuracy = np.asarray(stats.balanced_accuracy(logits, targets, weights))
     heads = [len(trial.direction.heads) if trial.direction else 0 for trial in trials]
     best = np.lexsort(np.array([[trial.magnitude for trial in trials], heads, -accuracy]))[0]
-    return trials[best if accuracy[best] > max(accuracy[0], stats.chance(targets) + 1e-9) else 0]
+    wins = forced or accuracy[best] > max(accuracy[0], stats.chance(targets) + 1e-9)
+    return trials[best if wins else 0]
 
 
 def rough_temperature(
-    recording: Recording, trials: Sequence[Trial], mask: str, positions: str
+    recording: Recording, trials: Sequence[Trial], mask: str, positions: str, forced: bool = False
 ) -> float:
     """A temperature for the chosen trial, for one more trial a fold.
 
@@ -42,7 +48,7 @@ def rough_temperature(
         if len(set(targets[others])) < min(2, len(set(targets))):
             continue
         weights[others] = stats.class_weights(targets[others])
-        trial = select(trials, targets, weights)
+        trial = select(trials, targets, weights, forced)
         if (chosen := trial.direction) is None:
             continue
         for refitted in masked_directions(
