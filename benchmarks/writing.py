@@ -12,7 +12,7 @@ import sys
 import time
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import pairwise, product
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,6 @@ from benchmarks import baselines
 from benchmarks.measures import median_interval
 from benchmarks.tables import Tables
 from noir_lens.model import as_network
-from noir_lens.model.kernels import fast_kernels
 from noir_lens.steering.writing import TOP_K, Writer
 from noir_lens.tasks.passages import writing_format
 
@@ -51,8 +50,8 @@ BUSINESS = re.compile(
     r"|price|bank|economy|economic|financial|industry|billion|earnings|investment|corporate"
     r"|customer|oil|trade|tax|firm|ceo|dollar)s?\b"
 )
-PEER_DEPTHS = (0.4, 0.6, 0.8)
-PEER_SIZES = (0.1, 0.2, 0.35, 0.6)  # of the stream's norm at that layer
+PEER_DEPTHS = (1 / 2, 2 / 3, 5 / 6)
+PEER_SIZES = (0.15, 0.25, 0.4, 0.6)  # of the stream's norm at that layer
 
 
 @dataclass
@@ -71,18 +70,18 @@ class Bench:
         table = pd.read_csv(self.folder / f"{data}.csv")
         return [table.text[table.label == label][:N_TEXTS].tolist() for label in ATTRIBUTES[data]]
 
-    def write(self, model, prompts, vectors, top_k=TOP_K) -> list[str]:
+    def write(self, model, prompts, vectors) -> list[str]:
         """Ours and the peers' vectors are judged on the same sampler and random numbers."""
         net = as_network(model)
-        writer = Writer.of(net, writing_format(model, None), prompts, N_TOKENS, top_k, seed=0)
+        writer = Writer.of(net, writing_format(model, None), prompts, N_TOKENS, TOP_K, seed=0)
         with net.evaluating():
             return writer.texts(writer.write(vectors))
 
-    def judged(self, data: str, texts: list[str], fast=True) -> tuple[np.ndarray, float]:
+    @torch.no_grad()
+    def judged(self, data: str, texts: list[str]) -> tuple[np.ndarray, float]:
         """Each text's side (1, -1, or 0 for neither), and their perplexity after the prompts."""
-        with torch.no_grad(), fast_kernels(torch.device("cpu" if fast else "meta")):
-            sides = _sentiment(texts) if data == "sst2" else _subject(texts)
-            return np.sign(sides), _perplexity(self.prompts[: len(texts)], texts)
+        sides = _sentiment(texts) if data == "sst2" else _subject(texts)
+        return np.sign(sides), _perplexity(self.prompts[: len(texts)], texts)
 
 
 @cache
@@ -134,12 +133,12 @@ def _both_ways(bench: Bench, model, data: str):
         yield sign, label, *_found(model, *sides[::sign])
 
 
-def quality(bench: Bench, tables: Tables, model, data: str, top_k: int = TOP_K) -> None:
+def quality(bench: Bench, tables: Tables, model, data: str, instructed: bool = True) -> None:
     """In a chat, the user asks for a few sentences and the reply starts with the opening."""
     name, chat = model.cfg.model_name, writing_format(model, None).chat
     openings = bench.prompts[: bench.n_prompts]
     tables.start(
-        f"{name}, {data}, {len(openings)} prompts, top_k={top_k}",
+        f"{name}, {data}, {len(openings)} prompts",
         *("toward", "way", "hits, %", "perplexity over unsteered", "seconds to find"),
     )
 
@@ -152,12 +151,12 @@ def quality(bench: Bench, tables: Tables, model, data: str, top_k: int = TOP_K) 
             else f"{request}\n\n" * bool(instruction) + opening
             for opening in openings
         ]
-        return bench.judged(data, bench.write(model, prompts, vectors, top_k))
+        return bench.judged(data, bench.write(model, prompts, vectors))
 
     unsteered = scored({})
     for sign, label, found, seconds in _both_ways(bench, model, data):
         ways = {"unsteered": unsteered, "contrast": scored(found.steering.vectors)}
-        if top_k:
+        if instructed:
             ways["instruction"] = scored({}, INSTRUCTIONS[label])
         for way, (sides, perplexity) in ways.items():
             taken = seconds if way == "contrast" else None
@@ -194,9 +193,9 @@ class SteeringVectors:
 
 
 def hits_at(perplexity: float, curve: list[tuple[float, float]]) -> float:
-    """The most hits on the line through (perplexity, hits) points, at this perplexity or less."""
-    reached = [hits for cost, hits in curve if cost <= perplexity]
-    for (low, before), (high, after) in pairwise(curve):
+    """The most hits at this perplexity or less, on a line from no steering through the `curve`."""
+    reached = [50.0, *(hits for cost, hits in curve if cost <= perplexity)]
+    for (low, before), (high, after) in pairwise([(1.0, 50.0), *curve]):
         if low <= perplexity < high:
             share = np.log(perplexity / low) / np.log(high / low)
             reached.append(before + share * (after - before))
@@ -233,13 +232,22 @@ def peers(bench: Bench, tables: Tables, model) -> None:
     writing, judging = _one_candidate(bench, plain, tokenizer, prompts)
     for kind in (Repeng, SteeringVectors):
         peer, training = _timed(partial(kind, plain, tokenizer, *sides))
-        tables.add(peer.name, "default", *either_way(peer.default), training)
-        curves = {round(depth * model.cfg.n_layers): [(1.0, 50.0)] for depth in PEER_DEPTHS}
-        for (layer, curve), size in product(curves.items(), PEER_SIZES):
-            vector, norm = peer.vectors[layer], streams[layer].norm(dim=-1).median()
-            curve.append(either_way({layer: vector * size * norm / vector.norm()}))
-            tables.add(peer.name, f"layer {layer}, size {size}", *curve[-1])
-        best = max(hits_at(max(ours[0], 1), curve) for curve in curves.values())
+        curve, multiplier = [], 1.0
+        while not curve or (curve[0][0] > ours[0] and multiplier > 0.1):
+            curve.insert(0, either_way({n: multiplier * v for n, v in peer.default.items()}))
+            tables.add(peer.name, f"default, times {multiplier:g}", *curve[0])
+            multiplier /= 2
+        tables.add(peer.name, "default, at our perplexity", ours[0], hits_at(ours[0], curve))
+        best = 0.0
+        for layer in (round(depth * model.cfg.n_layers) for depth in PEER_DEPTHS):
+            vector, curve = peer.vectors[layer], []
+            vector = vector * streams[layer].norm(dim=-1).median() / vector.norm()
+            for size in PEER_SIZES:
+                curve.append(either_way({layer: size * vector}))
+                tables.add(peer.name, f"layer {layer}, size {size}", *curve[-1])
+                if curve[-1][0] > ours[0]:  # larger sizes lie beyond what is interpolated
+                    break
+            best = max(best, hits_at(ours[0], curve))
         count = len(PEER_DEPTHS) * len(PEER_SIZES)
         tables.add(peer.name, "sweep", ours[0], best, training + count * (writing + judging))
         tables.add(peer.name, "sweep, judging not timed", None, None, training + count * writing)
@@ -256,7 +264,7 @@ def _one_candidate(bench: Bench, plain, tokenizer, prompts) -> tuple[float, floa
     }
     tokens, writing = _timed(partial(plain.generate, **batch, **options))
     texts = tokenizer.batch_decode(tokens[:, -N_TOKENS:], skip_special_tokens=True)
-    return writing, _timed(partial(bench.judged, "sst2", texts, fast=False))[1]
+    return writing, _timed(partial(bench.judged, "sst2", texts))[1]
 
 
 @torch.no_grad()
@@ -283,8 +291,7 @@ def overhead(bench: Bench, tables: Tables, model, name: str, rounds: int = 30) -
 
 
 PARTS = {
-    "sentiment": (GPT2, partial(quality, data="sst2")),
-    "whole-vocabulary": (GPT2, partial(quality, data="sst2", top_k=0)),
+    "sentiment": (GPT2, partial(quality, data="sst2", instructed=False)),
     "subject": (GPT2, partial(quality, data="ag_news")),
     "overhead": (GPT2, partial(overhead, name=GPT2)),
     "peers": (GPT2, peers),

@@ -20,7 +20,7 @@ def contrast(
     data: Annotated[str | None, Option(help="Labelled texts, as `discover` reads them.")] = None,
     max_texts: Annotated[int, Option(min=2, help="Draw at most this many of each side.")] = 50,
     prompts: Annotated[str | None, Option(help="A file of prompts to set the strength on.")] = None,
-    max_perplexity: Annotated[float, Option(help="As a multiple of the unsteered one.")] = 1.35,
+    max_perplexity: Annotated[float, Option(help="As a multiple of the unsteered one.")] = 1.25,
     chat: Annotated[bool | None, Option(help="Write in the model's chat format.")] = None,
     seed: Seed = 0,
 ) -> None:

@@ -19,6 +19,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, import_extra
@@ -51,7 +52,7 @@ _SAMPLES, _SAMPLE_TOKENS = 16, 20
 _FIRST_LAYER = 2  # llama.cpp can add no vector before it
 _FIRST_SIZE = 0.35  # where the search starts: shares of the stream's norm, summed over the layers
 _MOST_CORRECTION = 0.1  # of the final stream's norm, in one step
-_CLEAR_AGREEMENT = 3.0  # in standard errors; it is the best of many layers
+_CLEAR_AGREEMENT = 2.0  # in standard errors
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -127,22 +128,27 @@ def contrast(
     away: Texts,
     *,
     prompts: Texts | None = None,
-    max_perplexity: float = 1.35,
+    max_perplexity: float = 1.25,
     chat: bool | None = None,
     seed: int = 0,
 ) -> Contrast:
     """Find a steering that makes the `model` write more like `toward`, and less like `away`.
 
-    Both are lists of texts, paired by position or not, of which the first 64 tokens are read. A
-    text is a string, or a list of chat messages in which only the closing reply counts. A fifth of
-    the texts, chosen by the `seed`, is held out for `sweep`.
+    It finds the direction, the layers and the strength, and needs no judge. A fifth of the texts is
+    held out, so that `sweep` can measure the effect on them.
 
-    The steering is as strong as `max_perplexity` allows, which is a multiple of the unsteered
-    text's perplexity. That is measured on what the model writes after the `prompts`, so give some
-    like those that you will use; by default they are openings on everyday subjects.
-
-    `chat` says whether a plain string is a reply in the model's chat format, and a plain prompt a
-    user's message. By default it is so if the model has a chat template.
+    Args:
+        model: A TransformerLens model.
+        toward: A list of texts, of which the first 64 tokens are read. Each is a string, or a list
+            of chat messages in which only the closing reply counts. About 25 are enough.
+        away: The same for the other side. They may be paired with `toward` by position.
+        prompts: Prompts like those that you will use. The strength is set on what the model writes
+            after them, and by default after a few openings on everyday subjects.
+        max_perplexity: The budget for fluency, as a multiple of the unsteered text's perplexity.
+            It limits a forecast, which whole steered texts can exceed by about a tenth.
+        chat: Whether a string among the texts is a reply in the model's chat format, and one among
+            the prompts a user's message. By default that is so if the model has a chat template.
+        seed: Chooses the held-out texts and the samples on which the strength is set.
     """
     if not 1 < max_perplexity <= 10:
         raise NoirLensError(
@@ -269,14 +275,21 @@ def _ranked(
 ) -> pd.DataFrame:
     """Only products of two folds count, so what is particular to one text adds nothing."""
     count, n_layers = len(differences), len(norms) - 1
-    by_layer = differences.double().transpose(0, 1)
-    products = (by_layer @ by_layer.mT * (1 - torch.eye(count))).flatten(1)
-    square = products.sum(1) / (count * (count - 1)) / norms**2
+
+    def products(folds: Tensor) -> Float[Tensor, "layer pair"]:
+        return (torch.einsum("ald,bld->lab", folds, folds) * (1 - torch.eye(count))).flatten(1)
+
+    square = products(differences).sum(1) / (count * (count - 1)) / norms**2
+    # A few very large coordinates would drown the rest, so the test gives all of them one size.
+    # Its standard error is that of swapping each fold's sides at random.
+    even = products(normalize(differences, dim=0))
     table = pd.DataFrame(
-        {"layer": range(n_layers + 1), "signal": square.sign() * square.abs().sqrt()}
+        {
+            "layer": range(n_layers + 1),
+            "signal": square.sign() * square.abs().sqrt(),
+            "agreement": normalize(even, dim=1).sum(1) / 2**0.5,
+        }
     )
-    # The standard error is that of swapping each fold's sides at random.
-    table["agreement"] = products.sum(1) / (2 * products.square().sum(1)).sqrt().clamp(min=1e-30)
     table = table[min(_FIRST_LAYER, n_layers) : max(n_layers, _FIRST_LAYER + 1)]
     chosen = table["signal"].rank(method="first", ascending=False) <= max(1, n_layers // 3)
     return table.assign(chosen=chosen).reset_index(drop=True)
