@@ -20,8 +20,6 @@ from noir_lens.tasks.passages import Texts, as_chats
 
 Judge = Callable[[list[str]], Any]
 
-_GAUGE_TOKENS = 512  # about so many of the unsteered texts' tokens measure each KL
-
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Sweep(Result, tag="sweep"):
@@ -54,7 +52,11 @@ class Sweep(Result, tag="sweep"):
         return self.table.copy()
 
     def plot(self, prompt: int = 0) -> Any:
-        """The dose against the response, above the texts after prompt number `prompt`."""
+        """The dose against the response, above what was written after one prompt.
+
+        Args:
+            prompt: Which prompt's texts to show, counted from 0.
+        """
         steered = self.samples[self.samples["vectors"] != "random"]
         if (shown := steered.groupby("scale").nth(prompt).set_index("scale")).empty:
             raise NoirLensError(f"There is no prompt {prompt}; give a smaller number.")
@@ -72,17 +74,24 @@ def sweep(
     top_k: int = TOP_K,
     seed: int = 0,
 ) -> Sweep:
-    """Have the `model` continue the `prompts` with the `steering` at 0 and at each of `scales`.
+    """Generate text at several strengths of a steering, and measure the effect and the cost.
 
-    The `judge` takes a list of written texts, without their prompts, and returns a score for each.
-    With no judge, the effect is the held-out likelihood gap: how many nats a token the `toward`
-    texts that `contrast` held out gain, less what the `away` texts gain. The perplexity is under
-    the unsteered model, and repetition is the share of a text's token pairs that it has used
-    before. The control gives each prompt its own random vectors, at the same layers and KL.
+    The perplexity is under the unsteered model. Repetition is the share of a text's pairs of
+    adjacent tokens that it has used before. As a control, each prompt is also continued with random
+    vectors of its own, at the same layers and the same KL from the unsteered model.
 
-    A prompt is a string or a list of chat messages. Each text ends at a special token or after
-    `max_new_tokens`. Tokens are drawn from the `top_k` likeliest (1 is greedy, and 0 is all of
-    them), with random numbers that depend on the `seed` and are the same at every scale.
+    Args:
+        model: The model that the steering was found on.
+        steering: What `contrast` returned, or any steering that edits all positions.
+        prompts: A list of strings, or of chats. If the steering was found in the chat format, a
+            string is the user's message. A chat that ends with the assistant's words is continued.
+        scales: Multiples of the steering to try. Scale 0 is always added.
+        judge: A function from a list of written texts, without their prompts, to a score for each.
+            With no judge, the effect is the held-out likelihood gap: how many nats a token the
+            `toward` texts that `contrast` held out gain, less what the `away` texts gain.
+        max_new_tokens: A text ends after this many tokens, or earlier at a special token.
+        top_k: Each token is drawn from this many of the likeliest. 1 is greedy, and 0 is all.
+        seed: Chooses the random vectors and the draws, which are the same at every scale.
     """
     pairs, found = getattr(steering, "held_out", []), steering_of(steering)
     doses = sorted({0.0, *map(float, scales if isinstance(scales, Iterable) else [scales])})
@@ -92,6 +101,8 @@ def sweep(
     writer = writer_for(model, found, chats, max_new_tokens, top_k, seed)
     edits = {scale: found.scaled(scale).additions(None) for scale in doses}
     net, held_out = writer.net, [passage for pair in pairs for passage in pair]
+    rows: list[dict[str, Any]] = []
+    samples: list[pd.DataFrame] = []
 
     def gaps(vectors: Vectors) -> np.ndarray:
         means = np.array([float(x.mean()) for x in log_likelihoods(net, held_out, vectors)])
@@ -114,12 +125,9 @@ def sweep(
             | {"repetition": np.mean([_repetition(passage.written) for passage in passages])}
         )
 
-    rows: list[dict[str, Any]] = []
-    samples: list[pd.DataFrame] = []
     with net.evaluating(), progress("Writing", len(doses), "scale") as bar:
         unsteered = writer.write({})
-        measure_on = unsteered[: max(4, _GAUGE_TOKENS // max_new_tokens)]
-        gauge, unsteered_gaps = Gauge(net, measure_on), gaps({}) if held_out and not judge else 0
+        gauge, unsteered_gaps = Gauge(net, unsteered), gaps({}) if held_out and not judge else 0
         for scale, vectors in edits.items():
             kl = gauge.measure(vectors)[0] if scale else 0.0
             measure(scale, "steering" if scale else "none", vectors, kl)

@@ -31,7 +31,7 @@ from noir_lens.model.signature import signature_of
 from noir_lens.plots.writing import contrast_by_layer
 from noir_lens.steering.constant import ConstantSteering
 from noir_lens.steering.origin import Origin
-from noir_lens.steering.writing import TOP_K, Gauge, Writer, generate
+from noir_lens.steering.writing import N_SAMPLES, TOP_K, Gauge, Writer, generate
 from noir_lens.tasks import copies
 from noir_lens.tasks.passages import (
     Passage,
@@ -48,7 +48,7 @@ _SEQUELS = (" It was a", " I think this is", " And so the", " They are very")
 _TEXT_TOKENS, _CHARACTERS_TO_TOKENIZE = 64, 4096
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 32
 _MOST_FOLDS = 64
-_SAMPLES, _SAMPLE_TOKENS = 16, 20
+_SAMPLE_TOKENS = 20
 _FIRST_LAYER = 2  # llama.cpp can add no vector before it
 _FIRST_SIZE = 0.35  # where the search starts: shares of the stream's norm, summed over the layers
 _MOST_CORRECTION = 0.1  # of the final stream's norm, in one step
@@ -60,6 +60,7 @@ class Contrast(Result, tag="contrast"):
     """A steering of what a model writes, and how its layers and strength were found."""
 
     steering: ConstantSteering
+    """Adds its vectors at every position, generated ones included."""
     by_layer: pd.DataFrame
     """For the stream that enters each `layer`: the `signal`, which is the part of the sides'
     difference that repeats from text to text, over the stream's norm; the texts' `agreement` on it,
@@ -81,10 +82,10 @@ class Contrast(Result, tag="contrast"):
         count = len(self.steering.origin.train_digests)
         doubt = " That could be chance; give more texts, or texts that differ more clearly."
         return (
-            f"steers {self.steering.origin.model} at layers {', '.join(map(str, self.layers))}, "
-            f"with a KL of {self.kl:.2f} a token and a forecast of {self.perplexity_ratio:.2f} "
-            f"times the unsteered perplexity. The {count} texts that were fitted on agree on the "
-            f"direction by {agreement:.1f} standard errors."
+            f"steers {self.steering.origin.model} at layers {', '.join(map(str, self.layers))}. "
+            f"The forecast is {self.perplexity_ratio:.2f} times the unsteered perplexity, at a KL "
+            f"of {self.kl:.2f} nats a token. The {count} train texts agree on the direction by "
+            f"{agreement:.1f} standard errors."
         ) + doubt * bool(agreement < _CLEAR_AGREEMENT)
 
     def to_frame(self) -> pd.DataFrame:
@@ -94,19 +95,29 @@ class Contrast(Result, tag="contrast"):
         return self.by_layer[self.by_layer["chosen"]].drop(columns="chosen")
 
     def plot(self) -> Any:
+        """How far the two sides differ at each layer, with the steered layers marked."""
         return contrast_by_layer(self.by_layer)
 
     def generate(self, model: Any, prompts: Texts, **options: Any) -> list[str]:
-        """What the steered `model` writes after each of the `prompts`.
+        """What the steered model writes after each prompt.
 
-        The `options` are `scale`, and `max_new_tokens`, `top_k` and `seed` as in `sweep`.
+        Args:
+            model: The model that the steering was found on.
+            prompts: A list of strings or chats, as in `sweep`.
+            **options: `scale`, which multiplies the steering, and `max_new_tokens`, `top_k` and
+                `seed`, as in `sweep`.
         """
         return generate(model, self.steering, prompts, **options)
 
     def explore(self, model: Any, prompts: Texts, **options: Any) -> Any:
-        """A notebook slider for the scale, above what the `model` then writes after the `prompts`.
+        """A notebook slider for the strength, above what the model writes at that strength.
 
-        The `options` are `max_new_tokens`, `top_k` and `seed`. The slider is `.children[0]`.
+        To move it from code, set `.children[0].value`. To keep a strength, use `steering.scaled`.
+
+        Args:
+            model: The model that the steering was found on.
+            prompts: A few strings or chats, as in `sweep`.
+            **options: `max_new_tokens`, `top_k` and `seed`, as in `sweep`.
         """
         widgets = import_extra("ipywidgets", "notebook")
         prompts = prompts if isinstance(prompts, str) else list(prompts)
@@ -157,14 +168,12 @@ def contrast(
     net, form = as_network(model), writing_format(model, chat)
     sequels = tokenize(model.tokenizer, list(_SEQUELS))["input_ids"]
     room = max(map(len, sequels))
-    sides = [_side(model, form, x, n, room) for n, x in (("toward", toward), ("away", away))]
+    sides = [_side(model, form, x, n, room, seed) for n, x in (("toward", toward), ("away", away))]
     writer = Writer.of(net, form, _probes(form, prompts, seed), _SAMPLE_TOKENS, TOP_K, seed)
-    # Equally long sides are shuffled alike, so that pairs stay together.
-    sides = [[side[row] for row in seeded(seed).permutation(len(side))] for side in sides]
     spare = min(int(_HELD_OUT_SHARE * min(map(len, sides))), _MOST_HELD_OUT)
-    held_out = [(a[1], b[1]) for a, b in zip(sides[0][:spare], sides[1][:spare], strict=True)]
+    held_out = [(a, b) for (_, a), (_, b) in zip(*(side[:spare] for side in sides), strict=True)]
     texts, passages = zip(*sides[0][spare:], *sides[1][spare:], strict=True)
-    targets = (np.arange(len(texts)) >= len(sides[0]) - spare).astype(np.int64)
+    targets = np.repeat([0, 1], [len(side) - spare for side in sides])
 
     with net.evaluating():
         differences, norms = _differences(net, passages, targets, sequels)
@@ -200,9 +209,9 @@ def contrast(
 
 
 def _side(
-    model: Any, form: PromptFormat, texts: Texts, name: str, room: int
+    model: Any, form: PromptFormat, texts: Texts, name: str, room: int, seed: int
 ) -> list[tuple[str, Passage]]:
-    """A side's distinct texts, each with its tokens."""
+    """A side's distinct texts with their tokens. Equally long sides are shuffled alike."""
     chats, distinct = as_chats(texts, bool(form.chat), "assistant"), {}
     if len(chats) > limits.MAX_TRAIN_EXAMPLES:
         raise NoirLensError(
@@ -224,7 +233,8 @@ def _side(
             f"{name} has {len(distinct)} distinct text(s); give at least "
             f"{limits.MIN_TRAIN_PER_CLASS}, and 25 or more if you can."
         )
-    return list(distinct.values())
+    rows = list(distinct.values())
+    return [rows[row] for row in seeded(seed).permutation(len(rows))]
 
 
 def _probes(form: PromptFormat, prompts: Texts | None, seed: int) -> list[Any]:
@@ -236,7 +246,7 @@ def _probes(form: PromptFormat, prompts: Texts | None, seed: int) -> list[Any]:
     else:
         chats = as_chats(prompts, bool(form.chat), "user")
     rows = seeded(seed).permutation(len(chats))
-    return [chats[row] for row in np.resize(rows, _SAMPLES * bool(chats))]
+    return [chats[row] for row in np.resize(rows, N_SAMPLES * bool(chats))]
 
 
 def _differences(

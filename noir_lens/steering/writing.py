@@ -25,6 +25,7 @@ from noir_lens.tasks.passages import (
 from noir_lens.tasks.prompts import PromptFormat
 
 MAX_NEW_TOKENS, TOP_K = 32, 50
+N_SAMPLES = 16
 _TOKENS_TO_UNEMBED = 128
 _DOSE_TOLERANCE, _MOST_DOSE_STEPS = 0.03, 12
 
@@ -110,11 +111,13 @@ def log_likelihoods(net: Network, passages: Sequence[Passage], vectors: Vectors)
 
 
 class Gauge:
-    """Measures vectors on texts that the unsteered model wrote, and generates nothing."""
+    """Measures vectors on the starts of a few texts that the unsteered model wrote."""
 
     def __init__(self, net: Network, samples: Sequence[Passage]) -> None:
-        self.net, self.samples = net, samples
-        self._unsteered = [net.logits(x).log_softmax(-1) for x in predicting(net, samples, {})]
+        self.net = net
+        self.samples = [Passage(x.given, x.written[:MAX_NEW_TOKENS]) for x in samples[:N_SAMPLES]]
+        streams = predicting(net, self.samples, {})
+        self._unsteered = [net.logits(x).log_softmax(-1) for x in streams]
         self._entropy = sum(float(-(x.exp() * x).sum()) for x in self._unsteered)
         self._count = sum(map(len, self._unsteered))
 
@@ -138,8 +141,10 @@ class Gauge:
     def dosed(
         self, vectors: Vectors, nats: float, with_entropy: bool = False
     ) -> tuple[dict[int, Tensor], float, float]:
-        """The multiple of the vectors whose KL, `with_entropy` added if that rises, is just under
-        `nats`; and what `measure` says of it."""
+        """The multiple of the vectors that costs just under `nats`, and its two measures.
+
+        The cost is the KL, and `with_entropy` also any rise of the entropy.
+        """
         scale, power, last = 1.0, 2.0, None
         for _ in range(_MOST_DOSE_STEPS):
             kl, rise = self.measure(dose := {n: scale * v for n, v in vectors.items()})
@@ -177,13 +182,7 @@ def generate(
     top_k: int = TOP_K,
     seed: int = 0,
 ) -> list[str]:
-    """What the model writes after each of the `prompts`, with the `steering` multiplied by `scale`.
-
-    A prompt is a string or a list of chat messages. If the steering was fitted in the chat format,
-    a string is the user's message. A last message of the assistant's is continued. Each text ends
-    at a special token or after `max_new_tokens`. Tokens are drawn from the `top_k` likeliest (1 is
-    greedy, and 0 is all of them), with random numbers that depend only on the `seed`.
-    """
+    """What the model writes with the steering times `scale`. `sweep` explains the arguments."""
     steering = steering_of(steering)
     writer = writer_for(model, steering, prompts, max_new_tokens, top_k, seed)
     with writer.net.evaluating():

@@ -23,4 +23,4 @@ def test_the_sides_can_be_labels_of_a_table(run, model_folder):
     options = ["--data", "reviews.csv", "--model", model_folder, "--max-texts", 5]
     assert "use one of 'bad', 'good'" in run("contrast", "good", "worse", *options)[0]
     status, out, err = run("contrast", "good", "bad", *options)
-    assert not status and "The 8 texts" in out and "at most 5" in err
+    assert not status and "The 8 train texts" in out and "at most 5" in err

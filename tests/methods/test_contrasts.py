@@ -195,7 +195,7 @@ def test_chats_may_differ_in_the_request_alone(chat_model):
         for side in (GOOD[:3], BAD[:3])
     )
     found = nl.contrast(chat_model, toward, away)
-    assert found.steering.origin.format.chat and 1.2 < np.exp(found.kl) <= 1.35
+    assert found.steering.origin.format.chat and 1.15 < np.exp(found.kl) <= 1.25
 
 
 @pytest.mark.parametrize(

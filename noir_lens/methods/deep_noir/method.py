@@ -38,7 +38,25 @@ _ERROR_WEIGHT = 2.0  # how much more an example counts in the next round, if it 
 
 @dataclass(frozen=True)
 class DeepNoir(Method):
-    """Of the settings, the last five are the paper's constants, there to be ablated."""
+    """Deep Noir improves a model's answers by adding one fixed vector to its residual stream. It
+    looks for the layers at which the model makes up its mind, and for the attention heads there
+    that sway the answer most. The vector is the difference between the classes' mean activations,
+    kept to what those heads can write, and its size is the one that gets the most train examples
+    right. Since every input gets the same vector, it mostly corrects a bias between the labels.
+
+    Args:
+        mask: "heads" projects the direction onto what the chosen heads can write, "slices" keeps
+            an equal slice of the stream's coordinates for each of them, and "none" keeps it whole.
+        positions: "answer" adds the vector at the prompt's last token. "all" adds it at every
+            token, generated ones included, which is slower to search and is what llama.cpp can run.
+        rounds: How many vectors to add at most, each at a new layer for the remaining errors.
+        head_counts: The numbers of heads to try in each layer.
+        top_layers: How many of the best-ranked layers to search.
+        lens_weight: The logit lens's share in a layer's rank. The rest is its heads'.
+        layers: Search these layers, whatever their rank.
+        magnitude: Use this size, in tenths of the stream's norm, without a search. With just one
+            of `layers`, the best steering there is returned whether or not it helps.
+    """
 
     name = "deep-noir"
     title = "Deep Noir"
@@ -53,10 +71,7 @@ class DeepNoir(Method):
     top_layers: int = 5
     lens_weight: float = 0.4
     layers: Sequence[int] | None = None
-    """Search these layers, whatever their rank."""
     magnitude: float | None = None
-    """Use this magnitude, without a search. With just one of `layers`, that steering is returned
-    whether or not it helps."""
 
     def __post_init__(self) -> None:
         check_choice("mask", self.mask, MASKS)

@@ -20,10 +20,11 @@ def select(
 ) -> Trial:
     """The most accurate trial; ties go to fewer heads, then to the lower magnitude.
 
-    The first trial is the one to beat. It stays unless another beats both it and chance, or
-    another is `forced`.
+    The first trial is the one to beat, and stays unless another beats both it and chance. If a
+    change is `forced`, the best of the others wins whatever it scores.
     """
-    trials = (forced and trials[1:]) or trials
+    if forced and len(trials) > 1:
+        trials = trials[1:]
     logits = np.stack([trial.logits for trial in trials])
     accuracy = np.asarray(stats.balanced_accuracy(logits, targets, weights))
     heads = [len(trial.direction.heads) if trial.direction else 0 for trial in trials]
