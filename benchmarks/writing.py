@@ -203,17 +203,18 @@ def hits_at(perplexity: float, curve: list[tuple[float, float]]) -> float:
 
 
 def peers(bench: Bench, tables: Tables, model) -> None:
-    """Hits are means over both directions. A peer's other direction is its vector's opposite."""
+    """Half the prompts are steered each way. A peer's other way is its vector's opposite."""
     prompts, sides = bench.prompts[: bench.n_peer_prompts], bench.sides("sst2")
     plain, tokenizer = baselines.load_plain(GPT2), transformers.AutoTokenizer.from_pretrained(GPT2)
     tokenizer.pad_token = tokenizer.eos_token
     unsteered = bench.judged("sst2", bench.write(model, prompts, {}))[1]
 
     def point(there, back) -> tuple[float, float]:
-        (a, first), (b, second) = (
-            bench.judged("sst2", bench.write(model, prompts, v)) for v in (there, back)
-        )
-        return (first * second) ** 0.5 / unsteered, 50 * (np.mean(a > 0) + np.mean(b < 0))
+        signs, zero = np.resize([1, -1], len(prompts)), torch.zeros(model.cfg.d_model)
+        ways = [there if sign > 0 else back for sign in signs]
+        vectors = {n: torch.stack([way.get(n, zero) for way in ways]) for n in there | back}
+        found, perplexity = bench.judged("sst2", bench.write(model, prompts, vectors))
+        return perplexity / unsteered, 100 * np.mean(found == signs)
 
     def either_way(vectors) -> tuple[float, float]:
         return point(vectors, {layer: -v for layer, v in vectors.items()})

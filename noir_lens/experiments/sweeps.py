@@ -37,16 +37,16 @@ class Sweep(Result, tag="sweep"):
         nearest = rows["scale"].iloc[(rows["scale"] - 1).abs().argmin()]
         at = self.table[self.table["scale"].isin([0, nearest])].set_index("vectors")
 
-        def compared(column: str, name: str) -> str:
-            ours, none, random = at[column][["steering", "none", "random"]]
-            return (
-                f"the {name} is {ours:.3g} ({none:.3g} unsteered, {random:.3g} with random vectors)"
-            )
+        def compared(name: str, values: pd.Series) -> str:
+            ours, none, random = values[["steering", "none", "random"]]
+            return f"the {name} is {ours} ({none} unsteered, {random} with random vectors)"
 
-        cost = compared("perplexity", "perplexity")
+        cost = compared("perplexity", at["perplexity"].map("{:.1f}".format))
         if not self.effect:
             return f"at scale {nearest:g}, {cost}. To measure the effect, give a judge."
-        return f"at scale {nearest:g}, {compared('effect', self.effect)}, and {cost}."
+        errors = at["effect_error"].map(lambda error: f" ± {error:.2g}" if error > 0 else "")
+        effect = compared(self.effect, at["effect"].map("{:.3g}".format) + errors)
+        return f"at scale {nearest:g}, {effect}, and {cost}."
 
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
@@ -105,7 +105,8 @@ def sweep(
     samples: list[pd.DataFrame] = []
 
     def gaps(vectors: Vectors) -> np.ndarray:
-        means = np.array([float(x.mean()) for x in log_likelihoods(net, held_out, vectors)])
+        paired = {n: v.repeat_interleave(2, 0) if v.ndim > 1 else v for n, v in vectors.items()}
+        means = np.array([float(x.mean()) for x in log_likelihoods(net, held_out, paired)])
         return means[::2] - means[1::2]
 
     def measure(scale: float, name: str, vectors: Vectors, kl: float) -> None:
@@ -132,7 +133,7 @@ def sweep(
             kl = gauge.measure(vectors)[0] if scale else 0.0
             measure(scale, "steering" if scale else "none", vectors, kl)
             if scale:
-                control = _random_like(vectors, max(len(chats), len(held_out)), scale, seed)
+                control = _random_like(vectors, max(len(chats), len(pairs)), scale, seed)
                 measure(scale, "random", *(gauge.dosed(control, kl)[:2] if kl else (control, 0.0)))
             bar.update()
     effect = "judge's mean score" if judge else "held-out likelihood gap" * bool(held_out)

@@ -26,14 +26,15 @@ def dose_response(table: pd.DataFrame, samples: pd.Series, effect: str, prompt: 
     """A panel for each measure in a sweep's `table`, above the `samples` by scale of one prompt."""
     titles = {"effect": effect, "perplexity": "perplexity", "repetition": "repetition"}
     titles = {column: title for column, title in titles.items() if title}
-    below = 40 + 50 * len(samples)
+    texts = samples.map(_wrapped)
+    below = 35 + sum(48 if "<br>" in text else 30 for text in texts)
     drawn = theme.figure(
         "Dose and response",
         "The control adds random vectors with the same KL. Bars are standard errors.",
         panels=[title.capitalize() for title in titles.values()],
         rows=2,
         cols=len(titles),
-        height=450 + below,
+        height=470 + below,
         row_heights=[230, below],
         vertical_spacing=70 / (300 + below),
         specs=[
@@ -50,9 +51,11 @@ def dose_response(table: pd.DataFrame, samples: pd.Series, effect: str, prompt: 
             drawn.add_trace(line, 1, col)
     look = {"align": "left", "fill_color": "white", "line_color": theme.GRID}
     header = {"values": ["Scale", f"After: {theme.escaped(prompt, 90)}"], **look}
-    cells = {"values": [[f"{scale:g}" for scale in samples.index], samples.map(_wrapped)], **look}
+    cells = {"values": [[f"{scale:g}" for scale in samples.index], texts], "height": 30, **look}
     drawn.add_trace(go.Table(header=header, cells=cells, columnwidth=[1, 12]), 2, 1)
-    return drawn.update_xaxes(title="Scale")
+    # A repetition of a percent or two should not look like a rise.
+    reach = {"autorangeoptions_include": [0, 0.1]}
+    return drawn.update_xaxes(title="Scale").update_yaxes(reach, row=1, col=len(titles))
 
 
 def _wrapped(text: str) -> str:
