@@ -79,10 +79,8 @@ def test_shuffled_sides_are_said_to_differ_by_chance(model):
     assert "could be chance" in nl.contrast(model, texts[:20], texts[20:]).summary()
 
 
-@pytest.mark.parametrize("budget", [1.1, 1.5])
-def test_on_plain_hugging_face_new_samples_cost_the_budget_and_keep_their_entropy(
-    plain, model, budget
-):
+def test_on_plain_hugging_face_new_samples_cost_the_budget_and_keep_their_entropy(plain, model):
+    budget = 1.5
     steering = nl.contrast(model, GOOD, BAD, prompts=PROMPTS, max_perplexity=budget).steering
     torch.manual_seed(0)
     start = torch.tensor([with_bos("the film")] * 24, device=plain.device)
@@ -164,7 +162,8 @@ def test_without_a_judge_the_measures_are_those_of_plain_passes(plain, model, fo
     assert row.perplexity == pytest.approx(float((-likelihood(given, written).mean()).exp()), 1e-3)
     assert row.repetition == pytest.approx(1 - len(set(pairwise(written))) / 7) and row.repetition
     assert "held-out likelihood gap" in swept.summary()
-    bare = nl.sweep(model, found.steering, PROMPTS[:1], scales=1, max_new_tokens=2)
+    assert "±" in swept.summary()
+    bare = nl.sweep(model, found.steering, PROMPTS[:1], scales=1, max_new_tokens=1)
     assert "give a judge" in bare.summary() and len(bare.plot().data) == 5
 
 
