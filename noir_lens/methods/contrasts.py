@@ -156,7 +156,7 @@ def contrast(
         prompts: Prompts like those that you will use. The strength is set on what the model writes
             after them, and by default after a few openings on everyday subjects.
         max_perplexity: The budget for fluency, as a multiple of the unsteered text's perplexity.
-            It limits a forecast, which whole steered texts can exceed by about a tenth.
+            It limits a forecast, which steered texts can exceed, most of all on other prompts.
         chat: Whether a string among the texts is a reply in the model's chat format, and one among
             the prompts a user's message. By default that is so if the model has a chat template.
         seed: Chooses the held-out texts and the samples on which the strength is set.
