@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,6 @@ from noir_lens.tasks.passages import Texts, as_chats
 
 Judge = Callable[[list[str]], Any]
 
-_GAUGE_TOKENS = 512  # about so many of the unsteered texts' tokens measure each KL
-
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Sweep(Result, tag="sweep"):
@@ -29,7 +28,7 @@ class Sweep(Result, tag="sweep"):
     table: pd.DataFrame
     """A row for each `scale` and kind of `vectors`: "steering", "random", or "none" at scale 0."""
     samples: pd.DataFrame
-    """Every `text` that was written, with its `scale`, `vectors`, `prompt` and any judge's `score`."""
+    """Every `text`, with its `scale`, `vectors`, `prompt` and any judge's `score`."""
     effect: str
     """What the table's `effect` is, or "" if nothing could measure it."""
 
@@ -38,22 +37,26 @@ class Sweep(Result, tag="sweep"):
         nearest = rows["scale"].iloc[(rows["scale"] - 1).abs().argmin()]
         at = self.table[self.table["scale"].isin([0, nearest])].set_index("vectors")
 
-        def compared(column: str, name: str) -> str:
-            ours, none, random = at[column][["steering", "none", "random"]]
-            return (
-                f"the {name} is {ours:.3g} ({none:.3g} unsteered, {random:.3g} with random vectors)"
-            )
+        def compared(name: str, values: pd.Series) -> str:
+            ours, none, random = values[["steering", "none", "random"]]
+            return f"the {name} is {ours} ({none} unsteered, {random} with random vectors)"
 
-        cost = compared("perplexity", "perplexity")
+        cost = compared("perplexity", at["perplexity"].map("{:.1f}".format))
         if not self.effect:
             return f"at scale {nearest:g}, {cost}. To measure the effect, give a judge."
-        return f"at scale {nearest:g}, {compared('effect', self.effect)}, and {cost}."
+        errors = at["effect_error"].map(lambda error: f" ± {error:.2g}" if error > 0 else "")
+        effect = compared(self.effect, at["effect"].map("{:.3g}".format) + errors)
+        return f"at scale {nearest:g}, {effect}, and {cost}."
 
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
 
     def plot(self, prompt: int = 0) -> Any:
-        """The dose against the response, above the texts for the prompt with the number `prompt`."""
+        """The dose against the response, above what was written after one prompt.
+
+        Args:
+            prompt: Which prompt's texts to show, counted from 0.
+        """
         steered = self.samples[self.samples["vectors"] != "random"]
         if (shown := steered.groupby("scale").nth(prompt).set_index("scale")).empty:
             raise NoirLensError(f"There is no prompt {prompt}; give a smaller number.")
@@ -65,37 +68,45 @@ def sweep(
     steering: Steering | HoldsSteering,
     prompts: Texts,
     *,
-    scales: Iterable[float] = (-1, 0.5, 1, 2),
+    scales: Iterable[float] | float = (-1, 0.5, 1, 2),
     judge: Judge | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
     top_k: int = TOP_K,
     seed: int = 0,
 ) -> Sweep:
-    """Have the `model` continue the `prompts` with the `steering` at each of the `scales`, and at 0.
+    """Generate text at several strengths of a steering, and measure the effect and the cost.
 
-    The `judge` takes a list of written texts, without their prompts, and returns a score for each.
-    With no judge, the effect is the held-out likelihood gap: how many nats a token the `toward`
-    texts that `contrast` held out gain, less what the `away` texts gain. The perplexity is under
-    the unsteered model, and repetition is the share of a text's token pairs that it has used
-    before. The control gives each prompt its own random vectors, at the same layers and KL.
+    The perplexity is under the unsteered model. Repetition is the share of a text's pairs of
+    adjacent tokens that it has used before. As a control, each prompt is also continued with random
+    vectors of its own, at the same layers and the same KL from the unsteered model.
 
-    A prompt is a string or a list of chat messages. Each text ends at a special token or after
-    `max_new_tokens`. Tokens are drawn from the `top_k` likeliest (1 is greedy, and 0 is all of
-    them), with random numbers that depend on the `seed` and are the same at every scale.
+    Args:
+        model: The model that the steering was found on.
+        steering: What `contrast` returned, or any steering that edits all positions.
+        prompts: A list of strings, or of chats. If the steering was found in the chat format, a
+            string is the user's message. A chat that ends with the assistant's words is continued.
+        scales: Multiples of the steering to try. Scale 0 is always added.
+        judge: A function from a list of written texts, without their prompts, to a score for each.
+            With no judge, the effect is the held-out likelihood gap: how many nats a token the
+            `toward` texts that `contrast` held out gain, less what the `away` texts gain.
+        max_new_tokens: A text ends after this many tokens, or earlier at a special token.
+        top_k: Each token is drawn from this many of the likeliest. 1 is greedy, and 0 is all.
+        seed: Chooses the random vectors and the draws, which are the same at every scale.
     """
     pairs, found = getattr(steering, "held_out", []), steering_of(steering)
-    doses = {
-        scale: found.scaled(scale).additions(None) if found.everywhere else {}
-        for scale in sorted({0.0, *map(float, scales)})
-    }
+    doses = sorted({0.0, *map(float, scales if isinstance(scales, Iterable) else [scales])})
     if len(doses) < 2:
         raise NoirLensError("There is no scale to compare with 0; give some, as in scales=[1, 2].")
     chats = as_chats(prompts, bool(found.origin.format.chat), "user")
     writer = writer_for(model, found, chats, max_new_tokens, top_k, seed)
+    edits = {scale: found.scaled(scale).additions(None) for scale in doses}
     net, held_out = writer.net, [passage for pair in pairs for passage in pair]
+    rows: list[dict[str, Any]] = []
+    samples: list[pd.DataFrame] = []
 
     def gaps(vectors: Vectors) -> np.ndarray:
-        means = np.array([float(x.mean()) for x in log_likelihoods(net, held_out, vectors)])
+        paired = {n: v.repeat_interleave(2, 0) if v.ndim > 1 else v for n, v in vectors.items()}
+        means = np.array([float(x.mean()) for x in log_likelihoods(net, held_out, paired)])
         return means[::2] - means[1::2]
 
     def measure(scale: float, name: str, vectors: Vectors, kl: float) -> None:
@@ -115,17 +126,14 @@ def sweep(
             | {"repetition": np.mean([_repetition(passage.written) for passage in passages])}
         )
 
-    rows: list[dict[str, Any]] = []
-    samples: list[pd.DataFrame] = []
     with net.evaluating(), progress("Writing", len(doses), "scale") as bar:
         unsteered = writer.write({})
-        measure_on = unsteered[: max(4, _GAUGE_TOKENS // max_new_tokens)]
-        gauge, unsteered_gaps = Gauge(net, measure_on), gaps({}) if held_out and not judge else 0
-        for scale, vectors in doses.items():
+        gauge, unsteered_gaps = Gauge(net, unsteered), gaps({}) if held_out and not judge else 0
+        for scale, vectors in edits.items():
             kl = gauge.measure(vectors)[0] if scale else 0.0
             measure(scale, "steering" if scale else "none", vectors, kl)
             if scale:
-                control = _random_like(vectors, max(len(chats), len(held_out)), scale, seed)
+                control = _random_like(vectors, max(len(chats), len(pairs)), scale, seed)
                 measure(scale, "random", *(gauge.dosed(control, kl)[:2] if kl else (control, 0.0)))
             bar.update()
     effect = "judge's mean score" if judge else "held-out likelihood gap" * bool(held_out)
@@ -158,5 +166,5 @@ def _random_like(vectors: Vectors, count: int, scale: float, seed: int) -> Vecto
 
 
 def _repetition(tokens: Sequence[int]) -> float:
-    pairs = list(zip(tokens, tokens[1:], strict=False))
+    pairs = list(pairwise(tokens))
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0

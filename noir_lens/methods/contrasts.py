@@ -19,6 +19,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, import_extra
@@ -30,7 +31,7 @@ from noir_lens.model.signature import signature_of
 from noir_lens.plots.writing import contrast_by_layer
 from noir_lens.steering.constant import ConstantSteering
 from noir_lens.steering.origin import Origin
-from noir_lens.steering.writing import TOP_K, Gauge, Writer, generate
+from noir_lens.steering.writing import N_SAMPLES, TOP_K, Gauge, Writer, generate
 from noir_lens.tasks import copies
 from noir_lens.tasks.passages import (
     Passage,
@@ -44,15 +45,14 @@ from noir_lens.tasks.prompts import PromptFormat
 from noir_lens.tasks.tokenizing import tokenize
 
 _SEQUELS = (" It was a", " I think this is", " And so the", " They are very")
-_TEXT_TOKENS = 64
+_TEXT_TOKENS, _CHARACTERS_TO_TOKENIZE = 64, 4096
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 32
-_SAMPLES, _SAMPLE_TOKENS = 16, 20
+_MOST_FOLDS = 64
+_SAMPLE_TOKENS = 20
 _FIRST_LAYER = 2  # llama.cpp can add no vector before it
-_FIRST_SIZE = (
-    0.35  # of the stream's norm, summed over the layers; only the number of passes depends on it
-)
+_FIRST_SIZE = 0.35  # where the search starts: shares of the stream's norm, summed over the layers
 _MOST_CORRECTION = 0.1  # of the final stream's norm, in one step
-_CLEAR_AGREEMENT = 3.0  # in standard errors; it is the best of many layers
+_CLEAR_AGREEMENT = 2.0  # in standard errors
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -60,6 +60,7 @@ class Contrast(Result, tag="contrast"):
     """A steering of what a model writes, and how its layers and strength were found."""
 
     steering: ConstantSteering
+    """Adds its vectors at every position, generated ones included."""
     by_layer: pd.DataFrame
     """For the stream that enters each `layer`: the `signal`, which is the part of the sides'
     difference that repeats from text to text, over the stream's norm; the texts' `agreement` on it,
@@ -78,12 +79,13 @@ class Contrast(Result, tag="contrast"):
 
     def summary(self) -> str:
         agreement = self.overview()["agreement"].mean()
+        count = len(self.steering.origin.train_digests)
         doubt = " That could be chance; give more texts, or texts that differ more clearly."
         return (
-            f"steers {self.steering.origin.model} at layers {', '.join(map(str, self.layers))}, "
-            f"with a KL of {self.kl:.2f} a token and a forecast of {self.perplexity_ratio:.2f} times "
-            f"the unsteered perplexity. The {len(self.steering.origin.train_digests)} texts agree on "
-            f"the direction by {agreement:.1f} standard errors."
+            f"steers {self.steering.origin.model} at layers {', '.join(map(str, self.layers))}. "
+            f"The forecast is {self.perplexity_ratio:.2f} times the unsteered perplexity, at a KL "
+            f"of {self.kl:.2f} nats a token. The {count} train texts agree on the direction by "
+            f"{agreement:.1f} standard errors."
         ) + doubt * bool(agreement < _CLEAR_AGREEMENT)
 
     def to_frame(self) -> pd.DataFrame:
@@ -93,19 +95,29 @@ class Contrast(Result, tag="contrast"):
         return self.by_layer[self.by_layer["chosen"]].drop(columns="chosen")
 
     def plot(self) -> Any:
+        """How far the two sides differ at each layer, with the steered layers marked."""
         return contrast_by_layer(self.by_layer)
 
     def generate(self, model: Any, prompts: Texts, **options: Any) -> list[str]:
-        """What the steered `model` writes after each of the `prompts`.
+        """What the steered model writes after each prompt.
 
-        The `options` are `scale`, and `max_new_tokens`, `top_k` and `seed` as in `sweep`.
+        Args:
+            model: The model that the steering was found on.
+            prompts: A list of strings or chats, as in `sweep`.
+            **options: `scale`, which multiplies the steering, and `max_new_tokens`, `top_k` and
+                `seed`, as in `sweep`.
         """
         return generate(model, self.steering, prompts, **options)
 
     def explore(self, model: Any, prompts: Texts, **options: Any) -> Any:
-        """A notebook slider for the scale, above what the `model` then writes after the `prompts`.
+        """A notebook slider for the strength, above what the model writes at that strength.
 
-        The `options` are `max_new_tokens`, `top_k` and `seed`. The slider is `.children[0]`.
+        To move it from code, set `.children[0].value`. To keep a strength, use `steering.scaled`.
+
+        Args:
+            model: The model that the steering was found on.
+            prompts: A few strings or chats, as in `sweep`.
+            **options: `max_new_tokens`, `top_k` and `seed`, as in `sweep`.
         """
         widgets = import_extra("ipywidgets", "notebook")
         prompts = prompts if isinstance(prompts, str) else list(prompts)
@@ -127,22 +139,27 @@ def contrast(
     away: Texts,
     *,
     prompts: Texts | None = None,
-    max_perplexity: float = 1.35,
+    max_perplexity: float = 1.25,
     chat: bool | None = None,
     seed: int = 0,
 ) -> Contrast:
     """Find a steering that makes the `model` write more like `toward`, and less like `away`.
 
-    Both are lists of texts, paired by position or not, of which the first 64 tokens are read. A
-    text is a string, or a list of chat messages in which only the closing reply counts. A fifth of
-    the texts, chosen by the `seed`, is held out for `sweep`.
+    It finds the direction, the layers and the strength, and needs no judge. A fifth of the texts is
+    held out, so that `sweep` can measure the effect on them.
 
-    The steering is as strong as `max_perplexity` allows, which is a multiple of the unsteered
-    text's perplexity. That is measured on what the model writes after the `prompts`, so give some
-    like those that you will use; by default they are openings on everyday subjects.
-
-    `chat` says whether a plain string is a reply in the model's chat format, and a plain prompt a
-    user's message. By default it is so if the model has a chat template.
+    Args:
+        model: A TransformerLens model.
+        toward: A list of texts, of which the first 64 tokens are read. Each is a string, or a list
+            of chat messages in which only the closing reply counts. About 25 are enough.
+        away: The same for the other side. They may be paired with `toward` by position.
+        prompts: Prompts like those that you will use. The strength is set on what the model writes
+            after them, and by default after a few openings on everyday subjects.
+        max_perplexity: The budget for fluency, as a multiple of the unsteered text's perplexity.
+            It limits a forecast, which steered texts can exceed, most of all on other prompts.
+        chat: Whether a string among the texts is a reply in the model's chat format, and one among
+            the prompts a user's message. By default that is so if the model has a chat template.
+        seed: Chooses the held-out texts and the samples on which the strength is set.
     """
     if not 1 < max_perplexity <= 10:
         raise NoirLensError(
@@ -151,14 +168,12 @@ def contrast(
     net, form = as_network(model), writing_format(model, chat)
     sequels = tokenize(model.tokenizer, list(_SEQUELS))["input_ids"]
     room = max(map(len, sequels))
-    sides = [_side(model, form, x, n, room) for n, x in (("toward", toward), ("away", away))]
+    sides = [_side(model, form, x, n, room, seed) for n, x in (("toward", toward), ("away", away))]
     writer = Writer.of(net, form, _probes(form, prompts, seed), _SAMPLE_TOKENS, TOP_K, seed)
-    # Equally long sides are shuffled alike, so that pairs stay together.
-    sides = [[side[row] for row in seeded(seed).permutation(len(side))] for side in sides]
     spare = min(int(_HELD_OUT_SHARE * min(map(len, sides))), _MOST_HELD_OUT)
-    held_out = [(a[1], b[1]) for a, b in zip(sides[0][:spare], sides[1][:spare], strict=True)]
+    held_out = [(a, b) for (_, a), (_, b) in zip(*(side[:spare] for side in sides), strict=True)]
     texts, passages = zip(*sides[0][spare:], *sides[1][spare:], strict=True)
-    targets = (np.arange(len(texts)) >= len(sides[0]) - spare).astype(np.int64)
+    targets = np.repeat([0, 1], [len(side) - spare for side in sides])
 
     with net.evaluating():
         differences, norms = _differences(net, passages, targets, sequels)
@@ -194,9 +209,9 @@ def contrast(
 
 
 def _side(
-    model: Any, form: PromptFormat, texts: Texts, name: str, room: int
+    model: Any, form: PromptFormat, texts: Texts, name: str, room: int, seed: int
 ) -> list[tuple[str, Passage]]:
-    """A side's distinct texts, each with its tokens."""
+    """A side's distinct texts with their tokens. Equally long sides are shuffled alike."""
     chats, distinct = as_chats(texts, bool(form.chat), "assistant"), {}
     if len(chats) > limits.MAX_TRAIN_EXAMPLES:
         raise NoirLensError(
@@ -204,7 +219,7 @@ def _side(
             "give a sample, as a few dozen do."
         )
     for row, (*earlier, last) in enumerate(chats):
-        start = {**last, "content": last["content"][: 64 * _TEXT_TOKENS]}
+        start = {**last, "content": last["content"][:_CHARACTERS_TO_TOKENIZE]}
         whole = passage_of(model, form, [*earlier, start])
         if not (written := whole.written[:_TEXT_TOKENS]):
             raise NoirLensError(
@@ -218,7 +233,8 @@ def _side(
             f"{name} has {len(distinct)} distinct text(s); give at least "
             f"{limits.MIN_TRAIN_PER_CLASS}, and 25 or more if you can."
         )
-    return list(distinct.values())
+    rows = list(distinct.values())
+    return [rows[row] for row in seeded(seed).permutation(len(rows))]
 
 
 def _probes(form: PromptFormat, prompts: Texts | None, seed: int) -> list[Any]:
@@ -230,7 +246,7 @@ def _probes(form: PromptFormat, prompts: Texts | None, seed: int) -> list[Any]:
     else:
         chats = as_chats(prompts, bool(form.chat), "user")
     rows = seeded(seed).permutation(len(chats))
-    return [chats[row] for row in np.resize(rows, _SAMPLES * bool(chats))]
+    return [chats[row] for row in np.resize(rows, N_SAMPLES * bool(chats))]
 
 
 def _differences(
@@ -241,7 +257,7 @@ def _differences(
     A text's own tokens and the sequels' count for half each.
     """
     sizes = np.bincount(targets)
-    count = min(sizes.min(), 64)
+    count = min(sizes.min(), _MOST_FOLDS)
     folds = np.concatenate([np.arange(size) % count for size in sizes])
     shares = (1 - 2 * targets) / np.bincount(2 * folds + targets)[2 * folds + targets]
     differences = torch.zeros(count, net.n_layers + 1, net.d_model)
@@ -269,14 +285,21 @@ def _ranked(
 ) -> pd.DataFrame:
     """Only products of two folds count, so what is particular to one text adds nothing."""
     count, n_layers = len(differences), len(norms) - 1
-    by_layer = differences.double().transpose(0, 1)
-    products = (by_layer @ by_layer.mT * (1 - torch.eye(count))).flatten(1)
-    square = products.sum(1) / (count * (count - 1)) / norms**2
+
+    def products(folds: Tensor) -> Float[Tensor, "layer pair"]:
+        return (torch.einsum("ald,bld->lab", folds, folds) * (1 - torch.eye(count))).flatten(1)
+
+    square = products(differences).sum(1) / (count * (count - 1)) / norms**2
+    # A few very large coordinates would drown the rest, so the test gives all of them one size.
+    # Its standard error is that of swapping each fold's sides at random.
+    even = products(normalize(differences, dim=0))
     table = pd.DataFrame(
-        {"layer": range(n_layers + 1), "signal": square.sign() * square.abs().sqrt()}
+        {
+            "layer": range(n_layers + 1),
+            "signal": square.sign() * square.abs().sqrt(),
+            "agreement": normalize(even, dim=1).sum(1) / 2**0.5,
+        }
     )
-    # The standard error is that of swapping each fold's sides at random.
-    table["agreement"] = products.sum(1) / (2 * products.square().sum(1)).sqrt().clamp(min=1e-30)
     table = table[min(_FIRST_LAYER, n_layers) : max(n_layers, _FIRST_LAYER + 1)]
     chosen = table["signal"].rank(method="first", ascending=False) <= max(1, n_layers // 3)
     return table.assign(chosen=chosen).reset_index(drop=True)
@@ -290,7 +313,7 @@ def _fluent(
     The cost is the sum of those two. A direction that happens to raise the entropy would spend the
     budget on noise, and one that lowers it would pass repetition off as fluency.
     """
-    last, rise = gauge.net.n_layers, 0.0
+    last = gauge.net.n_layers
     vectors = {last: torch.zeros(gauge.net.d_model)} | vectors
     for _ in range(2):
         kl, rise = gauge.measure(vectors, slope := torch.zeros(gauge.net.d_model))
