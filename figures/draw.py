@@ -20,6 +20,8 @@ def figures() -> dict:
     comparison = nl.compare_fingerprints(map(saved, FINGERPRINTED))
     return {
         "crystallization": saved("crystallization").plot(),
+        "column": saved("crystallization").plot(size="column"),
+        "topology": saved("gpt2").topology("sst2").plot(),
         "patching": saved("patching").plot(),
         "fingerprints": comparison.plot_tree(),
         "fingerprint_profiles": comparison.plot_profiles("sst2"),

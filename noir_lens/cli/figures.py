@@ -27,10 +27,9 @@ def plot(
 ) -> None:
     """Draw saved results. Needs no model."""
     from noir_lens.plots.files import checked_suffix, save_figure
-    from noir_lens.plots.sizes import sized
 
     def draw(path: Path) -> Path:
-        return save_figure(sized(_figure)([nl.load(file) for file in files], size=size), path)
+        return save_figure(_figure([nl.load(file) for file in files], size), path)
 
     if out:
         checked_suffix(out)
@@ -42,17 +41,17 @@ def plot(
     print(f"Wrote {written}")
 
 
-def _figure(results: list[Any]) -> Any:
+def _figure(results: list[Any], size: str | None) -> Any:
     first, *others = results
     kinds = sorted({type(result).__name__ for result in results})
     if not hasattr(first, "plot"):
         raise NoirLensError(f"A {type(first).__name__} has no figure; give a saved result.")
-    if not others or kinds in (["Chronometry"], ["CompletionChronometry"]):
-        return first.plot(*others)
+    if not others or set(kinds) <= {"Chronometry", "CompletionChronometry"}:
+        return first.plot(*others, size=size)
     if kinds == ["Fingerprint"]:
         from noir_lens.experiments.fingerprints import compare_fingerprints
 
-        return compare_fingerprints(results).plot()
+        return compare_fingerprints(results).plot(size=size)
     raise NoirLensError(
         f"These files hold {listing(kinds)}, and only chronometries, or fingerprints, can share "
         "a figure; plot them one at a time."

@@ -22,7 +22,7 @@ Seed = Annotated[int, Option(min=0, help="Decides the split and every other draw
 Methods = Annotated[
     list[str] | None,
     Option(
-        help="deep-noir, relay, repe, repe-grid or random-search; repeat it for several.  "
+        help="deep-noir, relay, gradient, repe, repe-grid or random-search; may be repeated.  "
         "[default: the first two]"
     ),
 ]

@@ -57,7 +57,11 @@ def save(result: Saved, path: StrPath) -> Path:
 
 
 def load(path: StrPath) -> Any:
-    """The result that `.save(path)` wrote. Needs no model, and runs nothing from the file."""
+    """Open a saved result. It needs no model, and nothing in the file is run.
+
+    Args:
+        path: The file that `.save` wrote.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise NoirLensError(f"There is no file {path}; check the path.")

@@ -123,7 +123,15 @@ class Recording:
 
 
 def record(model: Any, task: Examples, *, positions: str = "answer", seed: int = 0) -> Recording:
-    """Run the model over a task once, for `chronometry` and `discover` to share as `recording=`."""
+    """Run the model over a task once, for `chronometry` and `discover` to share as `recording=`.
+
+    Args:
+        model: A TransformerLens model.
+        task: A `Task`, or some `Completions`.
+        positions: "all" also keeps what a steering at every position needs, which takes more
+            memory.
+        seed: Decides every random draw.
+    """
     check_choice("positions", positions, POSITIONS)
     check_trainable(task)
     keep = Keep(heads=True, replay_from=0, everywhere=positions == "all")

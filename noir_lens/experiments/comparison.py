@@ -45,10 +45,20 @@ def compare(
 ) -> Comparison:
     """Fit some methods and every control, then score them all in one pass over held-out data.
 
-    Given one task, it draws `folds` disjoint train sets of `train_size`, and holds out a balanced
-    sample of the rest. Given `held_out` too, it scores all of that, and trains on all of `task`,
-    or on `folds` equal parts of it. `methods` are by default Deep Noir and the relay. `harden`,
-    `recording` and the methods' `settings` are as for `discover`.
+    Args:
+        model: A TransformerLens model.
+        task: Labelled texts, from which the train sets are drawn.
+        held_out: The examples to score. If they are given, all of `task` is trained on, in `folds`
+            equal parts. By default they are a balanced sample of the rest of `task`.
+        methods: The names of the methods to fit. By default, Deep Noir and the relay.
+        steerings: Steerings from elsewhere, by name, to score beside the rest.
+        train_size: How many class-balanced examples each train set has.
+        folds: How many disjoint train sets to fit on.
+        max_held_out: The most other examples to score.
+        seed: Decides every random draw.
+        harden: Whether to fit also on copies of the texts that try to talk the model into a label.
+        recording: What `record` gave for the train examples, which saves the pass over them.
+        settings: Settings of the methods, as for `discover`.
     """
     chosen = choose_methods(methods, **settings)
     if held_out is None:
@@ -98,7 +108,18 @@ def cross_validate(
     recording: Recording | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Score every example by fits on the other folds, and fit each method on all examples too."""
+    """Score every example by fits on the other folds, and fit each method on all examples too.
+
+    Args:
+        model: A TransformerLens model.
+        task: Labelled texts.
+        methods: The names of the methods to fit. By default, Deep Noir and the relay.
+        folds: How many parts to divide the examples into.
+        seed: Decides every random draw.
+        harden: Whether to fit also on copies of the texts that try to talk the model into a label.
+        recording: What `record` gave for the train examples, which saves the pass over them.
+        settings: Settings of the methods, as for `discover`.
+    """
     if folds < 2:
         raise NoirLensError(f"Cross-validation cannot work with folds={folds}; use 2 or more.")
     check_task(task)

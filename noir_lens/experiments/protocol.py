@@ -5,7 +5,7 @@ Nothing that is fitted sees a held-out example, and all rows are scored on the s
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -30,7 +30,6 @@ Rows = Mapping[str, Sequence[Steering | Readout]]
 Scores = dict[str, tuple[Evaluation, ...]]
 
 _FEWEST_BALANCED = 60
-_Entry = TypeVar("_Entry")
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def unseen(model: Any, task: Task, origins: Sequence[Origin]) -> Task:
     return task[~seen]
 
 
-def by_name(fits: Sequence[Mapping[str, _Entry]]) -> dict[str, tuple[_Entry, ...]]:
+def by_name[Entry](fits: Sequence[Mapping[str, Entry]]) -> dict[str, tuple[Entry, ...]]:
     """From each train set's things by name, to each name's things by train set."""
     return {name: tuple(fit[name] for fit in fits) for name in fits[0]}
 

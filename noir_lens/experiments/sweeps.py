@@ -13,6 +13,7 @@ from noir_lens.core.messages import NoirLensError, progress
 from noir_lens.core.result import Result
 from noir_lens.core.sampling import seeded
 from noir_lens.engine.decoding import Vectors
+from noir_lens.plots import sized
 from noir_lens.plots.writing import dose_response
 from noir_lens.steering.base import HoldsSteering, Steering, steering_of
 from noir_lens.steering.writing import MAX_NEW_TOKENS, TOP_K, Gauge, log_likelihoods, writer_for
@@ -51,6 +52,7 @@ class Sweep(Result, tag="sweep"):
     def to_frame(self) -> pd.DataFrame:
         return self.table.copy()
 
+    @sized
     def plot(self, prompt: int = 0) -> Any:
         """The dose against the response, above what was written after one prompt.
 

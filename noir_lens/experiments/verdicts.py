@@ -129,6 +129,7 @@ class Comparison(Result, tag="comparison"):
         columns = ["method", "balanced_accuracy", "low", "high", "auroc", "p_vs_bias", "kl"]
         return self.to_frame()[[*columns, "relative_norm", "top_is_label"]]
 
+    @plots.sized
     def plot(self) -> Any:
         return plots.comparison(self.to_frame(), stats.chance(self.targets), looks())
 

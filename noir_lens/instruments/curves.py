@@ -12,6 +12,7 @@ from jaxtyping import Float
 from noir_lens.core.messages import NoirLensError, check_choice, short_name
 from noir_lens.instruments.crystallization import Crystallizing, half_way
 from noir_lens.plots import curves as plots
+from noir_lens.plots import sized
 
 Line = tuple[str, str, Float[np.ndarray, "draw layer"]]
 """A measure, a label or "" for all, and the curve itself above those of its bootstrap draws."""
@@ -58,6 +59,7 @@ class TaskCurves(Crystallizing):
             lines.append(("commitment", "", self.commitment[None]))
         return pd.concat([_table(*line) for line in lines], ignore_index=True)
 
+    @sized
     def plot(
         self,
         *others: "TaskCurves",

@@ -28,6 +28,7 @@ from noir_lens.instruments.direct import FrozenNorm
 from noir_lens.instruments.heads import head_name
 from noir_lens.instruments.swaps import Store, Tap, gradient_batches, reruns_for
 from noir_lens.model import Network, as_network
+from noir_lens.plots import sized
 from noir_lens.plots.differences import differences
 from noir_lens.tasks.examples import Examples, check_examples
 from noir_lens.tasks.objectives import Objective
@@ -99,6 +100,7 @@ class Diff(Result, tag="diff"):
             )
         return said
 
+    @sized
     def plot(self) -> Any:
         return differences(*self._maps(), self.margins, self.models, self.task)
 

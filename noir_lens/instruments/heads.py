@@ -77,6 +77,7 @@ class HeadScores(Result, tag="head-scores"):
     def overview(self) -> pd.DataFrame:
         return self.to_frame().sort_values("attribution", key=abs, ascending=False).head(8)
 
+    @plots.sized
     def plot(self, chosen: Sequence[tuple[int, int]] = ()) -> Any:
         """Layer-by-head maps, with the `chosen` (layer, head) pairs outlined."""
         helps = (-self.mean_attribution, self._mean(self.direct), -self.adversarial_strength)
@@ -92,6 +93,10 @@ def head_scores(model: Any, task: Examples) -> HeadScores:
     On completions, attribution covers every position, and takes the heads' outputs from the
     corrupted prompts, or else from their mean. On a labelled task it covers the answer position,
     and takes them from the rival class's mean.
+
+    Args:
+        model: A TransformerLens model.
+        task: A `Task`, or some `Completions`.
     """
     check_examples(task)
     if isinstance(task, Task):

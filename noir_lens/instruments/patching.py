@@ -17,7 +17,7 @@ from noir_lens.instruments.heads import checked_heads, head_name
 from noir_lens.instruments.swaps import Batch, swap_batches
 from noir_lens.model import as_network
 from noir_lens.model.memory import check_room
-from noir_lens.plots import circuits
+from noir_lens.plots import circuits, sized
 from noir_lens.tasks.examples import Examples, check_examples
 from noir_lens.tasks.tokenizing import readable
 
@@ -115,6 +115,7 @@ class Patching(Result, tag="patching"):
             return said
         return f"{said} Attribution correlates with the real effects at {correlation:.3f}."
 
+    @sized
     def plot(self) -> Any:
         """How much each part helps the answer, by real patching and by attribution."""
         table, sign = self.to_frame(), 1 if self.direction == "denoise" else -1

@@ -21,7 +21,7 @@ from noir_lens.model import Network, as_network
 from noir_lens.model.kernels import fast_kernels
 from noir_lens.model.memory import check_room
 from noir_lens.model.steerable import Stop, on_output
-from noir_lens.plots import circuits
+from noir_lens.plots import circuits, sized
 from noir_lens.tasks.examples import Examples, check_examples
 from noir_lens.tasks.prompts import lone_prompt
 from noir_lens.tasks.tokenizing import readable
@@ -65,6 +65,7 @@ class Attention(Result, tag="attention"):
         which = "first prompt" if len(self.tokens) > 1 else "prompt"
         return f"on {self.model}, the last token of the {which} attends most: in {said}."
 
+    @sized
     def plot(self, example: int = 0) -> Any:
         """One prompt's pattern in each head."""
         names = [head_name(*head) for head in self.heads]
@@ -72,7 +73,13 @@ class Attention(Result, tag="attention"):
 
 
 def attention(model: Any, task: Examples | str, heads: Iterable[tuple[int, int]]) -> Attention:
-    """The attention patterns of some (layer, head) pairs, on a task's prompts or on one prompt."""
+    """Read what some heads attend to.
+
+    Args:
+        model: A TransformerLens model.
+        task: A `Task`, some `Completions`, or one prompt.
+        heads: A list of (layer, head) pairs.
+    """
     if not isinstance(task, str):
         check_examples(task)
     net = as_network(model)

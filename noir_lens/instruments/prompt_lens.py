@@ -79,6 +79,7 @@ class PromptLens(Crystallizing, tag="prompt-lens"):
         tops = self.top_tokens.iloc[:, -1].to_numpy()
         return pd.DataFrame(columns | {"answer_mass": self.answer_mass[0], "top_token": tops})
 
+    @plots.sized
     def plot(self, positions: Any = slice(-_POSITIONS_SHOWN, None)) -> Any:
         """The labels' curve, above the top tokens at some `positions`: the last ten by default."""
         if isinstance(positions, Crystallizing):

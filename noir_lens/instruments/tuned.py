@@ -30,6 +30,7 @@ from noir_lens.instruments.readings import Reader, streams_of
 from noir_lens.model import Network, as_network
 from noir_lens.model.memory import check_room
 from noir_lens.model.signature import Signature, signature_of
+from noir_lens.plots import sized
 from noir_lens.plots.curves import lens_fidelity
 from noir_lens.tasks.objectives import AmongLabels
 from noir_lens.tasks.prompts import Prompts
@@ -83,6 +84,7 @@ class TunedLens(Result, tag="tuned-lens"):
         columns = {"tuned_lens_kl": self.kl, "logit_lens_kl": self.logit_lens_kl}
         return pd.DataFrame({"layer": np.arange(len(self.kl)), **columns})
 
+    @sized
     def plot(self) -> Any:
         return lens_fidelity(self.model, {"Tuned lens": self.kl, "Logit lens": self.logit_lens_kl})
 

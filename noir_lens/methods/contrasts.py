@@ -28,9 +28,10 @@ from noir_lens.core.sampling import seeded
 from noir_lens.engine.decoding import decoders
 from noir_lens.model import Network, as_network
 from noir_lens.model.signature import signature_of
+from noir_lens.plots import sized
 from noir_lens.plots.writing import contrast_by_layer
 from noir_lens.steering.constant import ConstantSteering
-from noir_lens.steering.origin import Origin
+from noir_lens.steering.origin import Origin, dtype_of
 from noir_lens.steering.writing import N_SAMPLES, TOP_K, Gauge, Writer, generate
 from noir_lens.tasks import copies
 from noir_lens.tasks.passages import (
@@ -94,6 +95,7 @@ class Contrast(Result, tag="contrast"):
     def overview(self) -> pd.DataFrame:
         return self.by_layer[self.by_layer["chosen"]].drop(columns="chosen")
 
+    @sized
     def plot(self) -> Any:
         """How far the two sides differ at each layer, with the steered layers marked."""
         return contrast_by_layer(self.by_layer)
@@ -194,6 +196,7 @@ def contrast(
         train_digests=copies.digests(texts),
         train_cores=copies.telltale(copies.cores(texts, form.text_limit), targets),
         train_prompts=copies.prompt_digests(p.given + p.written for p in passages),
+        dtype=dtype_of(net),
     )
     steering = ConstantSteering(
         origin=origin,

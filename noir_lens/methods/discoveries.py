@@ -14,6 +14,7 @@ from noir_lens.core.storage import Saved
 from noir_lens.engine import Trace
 from noir_lens.engine.recording import Recording
 from noir_lens.methods.explorer import Explorer, Sliders
+from noir_lens.plots import sized
 from noir_lens.steering.base import Steering
 from noir_lens.steering.evaluation import label_caveat
 from noir_lens.tasks.examples import Examples
@@ -152,6 +153,7 @@ class Discovery(Result, tag="discovery"):
     def overview(self) -> pd.DataFrame:
         return self.trials.sort_values(["chosen", "balanced_accuracy"], ascending=False).head(5)
 
+    @sized
     def plot(self) -> Any:
         return self.steering.plot()
 

@@ -26,13 +26,17 @@ def discover(
     recording: Recording | None = None,
     **settings: Any,
 ) -> Discovery:
-    """Find the steering that makes the model answer `train` best.
+    """Find the steering that makes the model answer some examples best.
 
-    `method="deep-noir"` finds a constant vector, and takes the `settings` of `DeepNoir`: `mask`,
-    `positions`, `rounds` and more. `method="relay"` finds an edit that depends on the input.
-    `method="gradient"` fits constant vectors by gradient steps, and takes those of `Gradient`.
-    `harden=True` also fits on copies of the texts that ask for some label. A `recording` from
-    `record` saves the pass over `train`, and brings its own seed.
+    Args:
+        model: A TransformerLens model.
+        train: A `Task` or some `Completions`. About 50 examples are often enough.
+        method: "deep-noir" or "gradient" for a constant vector, "relay" for an edit that depends on
+            the input, or a baseline.
+        seed: Decides every random draw. A recording brings its own.
+        harden: Whether to fit also on copies of the texts that try to talk the model into a label.
+        recording: What `record` gave for the train examples, which saves the pass over them.
+        settings: The method's own, such as Deep Noir's `mask`, `positions` and `rounds`.
     """
     ((name, chosen),) = choose_methods([method], **settings).items()
     return chosen.find(record_for(model, train, [chosen], seed, harden, recording), name)

@@ -37,7 +37,7 @@ from noir_lens.methods.discoveries import Discovery
 from noir_lens.methods.interface import Method
 from noir_lens.methods.neutral import Neutral
 from noir_lens.model.memory import check_room
-from noir_lens.plots import theme
+from noir_lens.plots import sized, theme
 from noir_lens.plots.descent import descent
 from noir_lens.steering.constant import ConstantSteering, constant_steering
 from noir_lens.tasks.objectives import AmongLabels
@@ -66,6 +66,7 @@ class GradientDiscovery(Discovery, tag="gradient-discovery"):
         trial = self.chosen.iloc[0]
         return f"fitted by {trial['steps']} gradient steps, from layer {trial['first_layer']} on"
 
+    @sized
     def plot(self) -> Any:
         """The loss at each step, and the size of each layer's vector."""
         return descent(self.history, self.sizes)

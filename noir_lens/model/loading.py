@@ -25,14 +25,19 @@ def load_model(
     load_in_4bit: bool = False,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A model from the Hugging Face hub or a local folder, with its weights unprocessed.
+    """Load a model for TransformerLens, with its weights unprocessed.
 
     It is a `HookedTransformer` if the installed TransformerLens has one and knows the name, and
-    otherwise a `TransformerBridge`. By default it goes on a GPU if there is one, in the
-    checkpoint's own precision, and else on the CPU in float32. `device="auto"` spreads the layers
-    over all GPUs. `"name@revision"` is short for `revision=`. Only safetensors weights are read,
-    and no code from the hub is run unless asked. A model is refused if TransformerLens does not
-    reproduce the logits of its Hugging Face forward pass.
+    otherwise a `TransformerBridge`. Only safetensors weights are read. A model is refused if
+    TransformerLens does not reproduce the logits of its Hugging Face forward pass.
+
+    Args:
+        name: A name on the Hugging Face hub, perhaps followed by `@revision`, or a folder.
+        device: By default a GPU if there is one. "auto" spreads the layers over all GPUs.
+        dtype: By default float32 on a CPU, and the checkpoint's own on a GPU.
+        revision: A branch, tag or commit on the hub.
+        load_in_4bit: Whether to quantise the weights with bitsandbytes.
+        trust_remote_code: Whether the model's own code from the hub may run.
     """
     place = _checked_device(device)
     if dtype is not None:

@@ -17,7 +17,12 @@ def contrast_by_layer(table: pd.DataFrame) -> go.Figure:
         "The part of the difference that repeats from text to text. Blue layers are steered.",
     )
     colours = [theme.BLUE if chosen else theme.GREY for chosen in table["chosen"]]
-    drawn.add_bar(x=table["layer"], y=table["signal"], marker_color=colours, name="signal")
+    drawn.add_bar(
+        x=table["layer"],
+        y=table["signal"],
+        marker_color=colours,
+        hovertemplate="layer %{x}: %{y:.3g} of the norm<extra></extra>",
+    )
     drawn.update_xaxes(theme.counting_axis("Layer entered", int(table["layer"].max()) + 1))
     return drawn.update_yaxes(title="Share of the stream's norm")
 
@@ -47,12 +52,13 @@ def dose_response(table: pd.DataFrame, samples: pd.Series, effect: str, prompt: 
         for col, column in enumerate(titles, 1):
             bars = {"array": rows["effect_error"], "thickness": 1} if column == "effect" else None
             style = {"line_color": colour, "legendgroup": name, "showlegend": col == 1}
+            style["hovertemplate"] = f"scale %{{x:g}}: {column} %{{y:.3g}}"
             line = go.Scatter(x=rows["scale"], y=rows[column], error_y=bars, name=name, **style)
             drawn.add_trace(line, 1, col)
     look = {"align": "left", "fill_color": "white", "line_color": theme.GRID}
     header = {"values": ["Scale", f"After: {theme.escaped(prompt, 90)}"], **look}
     cells = {"values": [[f"{scale:g}" for scale in samples.index], texts], "height": 30, **look}
-    drawn.add_trace(go.Table(header=header, cells=cells, columnwidth=[1, 12]), 2, 1)
+    drawn.add_trace(go.Table(header=header, cells=cells, columnwidth=[1, 6]), 2, 1)
     # A repetition of a percent or two should not look like a rise.
     reach = {"autorangeoptions_include": [0, 0.1]}
     return drawn.update_xaxes(title="Scale").update_yaxes(reach, row=1, col=len(titles))

@@ -42,15 +42,24 @@ def load_task(
     sheet: str | int | None = None,
     **task_options: Any,
 ) -> Any:
-    """The `Task` or `Completions` in a file, a folder, a table, `hf:NAME` or a built-in.
+    """Read a `Task`, or `Completions` if the column of the `answer` is named.
 
-    `text` and `label` give columns by name or by number, from 0, and are inferred if left out.
-    Any other field of the `template` is filled from the column of its name.
-    `label_map` turns labels into the words to answer, or into `None` to drop their rows. `sep`,
-    `encoding`, `header` and `sheet` settle how a file is read. Other keywords go to `Task`.
+    A column is given by its name, or by its number from 0. What is left out is inferred.
 
-    Naming the column of the `answer` gives `Completions`. Their `prompt` is a column, or is built
-    from the `template`; `rival` is a column, and `corrupted` a column or a second template.
+    Args:
+        source: A file, a folder, a table, `hf:NAME`, or the name of a built-in task.
+        text: The column of texts. Other fields of a template come from the columns of their names.
+        label: The column of labels.
+        label_map: The word to answer for each label, or `None` to drop its rows.
+        prompt: For completions, the column of prompts, unless a `template` builds them.
+        answer: The column of answers.
+        rival: The column of wrong answers.
+        corrupted: The column of corrupted prompts, or a template for them.
+        sep: The character between columns.
+        encoding: The file's encoding.
+        header: Whether a row names the columns, or that row's number.
+        sheet: A spreadsheet's sheet.
+        task_options: Keywords of `Task`, such as `template`.
     """
     named = {"prompt": prompt, "answer": answer, "rival": rival, "corrupted": corrupted}
     if any(x is not None for x in named.values()) or (

@@ -76,6 +76,7 @@ class ConstantSteering(Steering, tag="constant-steering"):
         norms = [float(vector.norm()) for vector in self.vectors.values()]
         return pd.DataFrame({"layer": list(self.vectors), "hook": names, "norm": norms})
 
+    @plots.sized
     def plot(self) -> Any:
         return plots.vectors({self._hook_name(n): v.numpy() for n, v in self.vectors.items()})
 

@@ -141,6 +141,7 @@ class Evaluation(Result, tag="evaluation"):
         answers = {"label": labels, "prediction": self.predictions, "correct": self.correct}
         return pd.DataFrame(answers | logits)
 
+    @plots.sized
     def plot(self) -> Any:
         return plots.confusion(self.confusion)
 
@@ -174,6 +175,7 @@ class CompletionScores(Evaluation, tag="completion-scores"):
     def overview(self) -> pd.DataFrame:
         return self.to_frame()[["margin"]].describe().T
 
+    @plots.sized
     def plot(self) -> Any:
         return plots.margin_spread(self.margins[self.counted])
 

@@ -50,7 +50,7 @@ class Origin(Saved, tag="origin"):
             train_digests=copies.digests(train.texts),
             train_cores=train.telltale,
             train_prompts=copies.prompt_digests(recording.prompts.tokens),
-            dtype=_dtype_of(net),
+            dtype=dtype_of(net),
         )
 
     @classmethod
@@ -58,7 +58,7 @@ class Origin(Saved, tag="origin"):
         """The origin of a vector from elsewhere, of which only the model is known."""
         none = np.empty(0, np.int64)
         signature, no_labels = signature_of(net), PromptFormat(())
-        return cls(net.name, signature, "unknown", no_labels, 0, none, none, none, _dtype_of(net))
+        return cls(net.name, signature, "unknown", no_labels, 0, none, none, none, dtype_of(net))
 
     @property
     def knows_train(self) -> bool:
@@ -95,5 +95,5 @@ class Origin(Saved, tag="origin"):
         return cast(Some, task.in_format(fitted.changed(**chosen)))
 
 
-def _dtype_of(net: Steerable) -> str:
+def dtype_of(net: Steerable) -> str:
     return str(net.embedding.dtype).removeprefix("torch.")

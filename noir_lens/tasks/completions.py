@@ -19,11 +19,19 @@ from noir_lens.tasks.texts import checked_texts
 class Completions(Examples):
     """Prompts that are used as typed, each with the word that should come next.
 
-    An answer or a rival is a word, scored by its first token as it continues the prompt, or a list
-    of words whose probabilities add. The *margin* is the answer's log-probability less the
-    rival's; with no `rivals`, less that of the likeliest token that is no answer. `corrupted`
-    holds a second prompt for each, of as many tokens, from which patching takes its activations.
-    `prepend_bos` follows the model's TransformerLens default unless it is given.
+    The *margin* is the answer's log-probability less the rival's.
+
+    Args:
+        prompts: The texts to continue.
+        answers: For each prompt, a word, which is scored by its first token, or a list of words
+            whose probabilities add.
+        rivals: The wrong answers, in the same form. By default, the likeliest token that is no
+            answer.
+        corrupted: A second prompt for each, of as many tokens, from which patching takes its
+            activations.
+        prepend_bos: Whether the BOS token comes first. By default, as TransformerLens has it for
+            the model.
+        name: What results and figures call it.
     """
 
     def __init__(

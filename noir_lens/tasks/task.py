@@ -21,12 +21,20 @@ from noir_lens.tasks.texts import checked_texts as checked_texts
 class Task(Examples):
     """Texts, and the word that the model should answer to each.
 
-    `{text}` marks the text's place in `template`, which is used as typed unless `chat=True`, or is
-    a list of chat messages. If it names other fields, `texts` are mappings or a DataFrame.
-    Without a template, one is built from the label words, in the model's chat format if it has
-    one. Texts are cut at `max_text_tokens`: by default 512, or as a steering was fitted. `classes`
-    orders every label axis, and is the sorted labels unless given. A subset keeps the
-    `class_shares` of the data that it came from.
+    A subset keeps the `class_shares` of the data that it came from.
+
+    Args:
+        texts: Strings or, if the template names several fields, mappings or a DataFrame.
+        labels: The word to answer to each text.
+        template: The prompt, with `{text}` in the text's place, or a list of chat messages. By
+            default it is built from the labels, in the model's chat format if it has one.
+        chat: Whether a template that is a string goes into the model's chat format.
+        prepend_bos: Whether the BOS token comes first. By default, as TransformerLens has it for
+            the model.
+        max_text_tokens: Longer texts lose their middle. By default 512, or as a steering was
+            fitted.
+        classes: The order of every label axis. By default, the sorted labels.
+        name: What results and figures call it.
     """
 
     def __init__(

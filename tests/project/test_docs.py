@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from noir_lens.cli import app
 from noir_lens.core.messages import log
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[bds]*/*.md"))]  # benchmarks, docs and studies
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[bdfs]*/*.md"))]
 
 # The only command lines that are not run here.
 NOT_RUN = (
@@ -92,3 +93,10 @@ def test_every_public_name_and_command_is_in_the_reference():
     commands = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
     assert all(getattr(nl, name) for name in nl.__all__)
     assert [name for name in (*nl.__all__, *commands) if f"`{name}" not in reference] == []
+
+
+@pytest.mark.parametrize("name", sorted(set(nl.__all__) - {"NoirLensError", "Steering"}))
+def test_every_parameter_of_a_public_name_is_documented(name):
+    public = getattr(nl, name)
+    documented = re.findall(r"^\s+\**(\w+): ", public.__doc__, re.MULTILINE)
+    assert set(signature(public).parameters) <= set(documented)

@@ -16,7 +16,7 @@ from noir_lens.experiments.fingerprints import distances
 from noir_lens.experiments.fingerprints.one_model import Fingerprint
 from noir_lens.experiments.fingerprints.one_run import Run
 from noir_lens.experiments.fingerprints.profiles import depths, profile, rank_correlation
-from noir_lens.plots import likeness
+from noir_lens.plots import likeness, sized
 from noir_lens.plots.fingerprints import side_by_side
 
 _ROUNDING = 1e-9
@@ -148,23 +148,27 @@ class FingerprintComparison(Result, tag="fingerprint-comparison"):
         ]
         return " ".join(said)
 
+    @sized
     def plot(self, task: str | None = None) -> Any:
         """Each model's curves and correction topology, side by side."""
         task = self._task(task)
         columns = [one.column(task, name) for name, one in self.fingerprints.items()]
         return side_by_side(task, columns, self.mismatches.get(task, []))
 
+    @sized
     def plot_tree(self) -> Any:
         """A tree in which the models join at the distance between them."""
         differing = sorted({key for keys in self.mismatches.values() for key in keys})
         noise = float(pd.Series(self._between_seeds()).max())
         return likeness.tree(self.distances(), noise, self.tasks, differing)
 
+    @sized
     def plot_profiles(self, task: str | None = None) -> Any:
         """All models on the same axes, with a panel for each measure."""
         task, table = self._task(task), self.profiles()
         return likeness.profiles(task, table[table["task"] == task], self.mismatches.get(task, []))
 
+    @sized
     def plot_correlations(self, task: str | None = None) -> Any:
         """The rank-correlation matrix of each measure."""
         task = self._task(task)

@@ -22,6 +22,7 @@ from noir_lens.experiments.fingerprints.topology import Topology
 from noir_lens.instruments.crystallization import FEWEST_EXAMPLES
 from noir_lens.instruments.tuned import TunedLens
 from noir_lens.plots import fingerprints as plots
+from noir_lens.plots import sized
 from noir_lens.readers import BUILT_IN_TEMPLATES, load_task
 from noir_lens.tasks.copies import digests
 from noir_lens.tasks.prompts import PromptFormat
@@ -115,6 +116,7 @@ class Fingerprint(Result, tag="fingerprint"):
         rows = [{name: getattr(run, name) for name in names} | run.accuracies for run in self.runs]
         return pd.DataFrame(rows).astype({"crystallization_layer": "Int64", "layer": "Int64"})
 
+    @sized
     def plot(self, task: str | None = None) -> Any:
         """The curves above the maps, for one task or side by side for the first few."""
         tasks = self.tasks[: plots.MOST_COLUMNS] if task is None else [task]

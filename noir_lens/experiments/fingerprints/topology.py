@@ -19,6 +19,7 @@ from noir_lens.experiments.fingerprints.gains import (
 from noir_lens.instruments.heads import HeadScores, head_name, score_heads
 from noir_lens.methods.relay import Relay, RelayDiscovery
 from noir_lens.plots import fingerprints as plots
+from noir_lens.plots import sized
 from noir_lens.tasks.task import Task, check_task
 
 MAPS = ("attribution", "gain", "reads", "influence", "leverage")
@@ -113,6 +114,7 @@ class Topology(Result, tag="topology"):
     def overview(self) -> pd.DataFrame:
         return self.to_frame().nlargest(5, "gain" if self.influence is None else "influence")
 
+    @sized
     def plot(self) -> Any:
         name = f"{self.model} on {self.task}"
         return plots.topology(self.maps, self.unsteady, name, self.control_auroc)

@@ -75,6 +75,15 @@ def ablate(
     """Deep Noir's held-out gain beside that of each of some `VARIANTS`, baselines among them.
 
     "all-positions" reruns every token for every trial, and takes far longer than the others.
+
+    Args:
+        model: A TransformerLens model.
+        task: Labelled texts.
+        variants: The names of the variants to fit.
+        train_size: How many class-balanced examples each train set has.
+        folds: How many disjoint train sets to fit on.
+        max_held_out: The most other examples to score.
+        seed: Decides every random draw.
     """
     for name in variants:
         check_choice("variant", name, VARIANTS)

@@ -23,6 +23,14 @@ def compare_on_questions(
     """`compare`, on texts that list their options ("A. iron") and labels that name one ("A").
 
     A question that would lose an option to `max_text_tokens` is set aside.
+
+    Args:
+        model: A TransformerLens model.
+        task: Labelled texts.
+        train_size: How many class-balanced examples each train set has.
+        folds: How many disjoint train sets to fit on.
+        max_held_out: The most other examples to score.
+        seed: Decides every random draw.
     """
     check_task(task)
     task = task.replace(template=task.template or TEMPLATE)

@@ -16,6 +16,7 @@ from noir_lens.methods.deep_noir import DeepNoir, DeepNoirDiscovery
 from noir_lens.methods.deep_noir.ranking import LayerRanking
 from noir_lens.methods.interface import looks
 from noir_lens.plots import experiments as figures
+from noir_lens.plots import sized
 from noir_lens.steering.base import Steering
 from noir_lens.tasks.task import Task
 
@@ -49,6 +50,7 @@ class Variants(Result, tag="variants"):
         """A row per method: its mean gain over unsteered, with the 95% interval over train sets."""
         return summarise_runs(list_runs(self.evaluations))
 
+    @sized
     def plot(self) -> Any:
         return figures.gains(self.to_frame(), looks())
 
@@ -65,6 +67,14 @@ def compare_baselines(
     """Deep Noir's held-out gain beside that of RepE, RepE with a grid search, and random search.
 
     Like Deep Noir, each takes its best trial on the train examples, or no steering if none helps.
+
+    Args:
+        model: A TransformerLens model.
+        task: Labelled texts.
+        train_size: How many class-balanced examples each train set has.
+        folds: How many disjoint train sets to fit on.
+        max_held_out: The most other examples to score.
+        seed: Decides every random draw.
     """
     return score_variants(model, Split.draw(task, train_size, folds, max_held_out, seed), BASELINES)
 

@@ -26,6 +26,7 @@ from noir_lens.methods.deep_noir import DeepNoir
 from noir_lens.model import Network, as_network
 from noir_lens.model.steerable import on_output
 from noir_lens.plots import experiments as figures
+from noir_lens.plots import sized
 from noir_lens.steering.base import Steering
 from noir_lens.steering.constant import ConstantSteering
 from noir_lens.steering.evaluation import Evaluation, evaluate_each
@@ -66,6 +67,7 @@ class Washout(Result, tag="washout"):
             f"{caveat_on(self.evaluations, ['unsteered', 'activation'])}"
         )
 
+    @sized
     def plot(self) -> Any:
         return figures.washout(self.to_frame())
 
@@ -86,6 +88,16 @@ def measure_washout(
     The update dW solves dW h = v on the top `rank` singular directions of the train examples' MLP
     activations h. It is tried in full, and rescaled to each of `sizes`, as shares of the weight's
     Frobenius norm. Each costs a pass over the held-out examples. The weights are restored exactly.
+
+    Args:
+        model: A TransformerLens model.
+        task: Labelled texts.
+        sizes: The updates to try, as shares of the weight's norm.
+        rank: How many singular directions the update may use.
+        train_size: How many class-balanced examples each train set has.
+        folds: How many disjoint train sets to fit on.
+        max_held_out: The most other examples to score.
+        seed: Decides every random draw.
     """
     check_whole("rank", rank, 1)
     sizes = np.atleast_1d(sizes).tolist()

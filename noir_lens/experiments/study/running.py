@@ -21,10 +21,15 @@ Pending = Generator[tuple[int, Callable[[], Result]], None, None]
 def run_study(
     path: StrPath, out: StrPath, *, data: StrPath | None = None, scheduler: str | None = None
 ) -> Study:
-    """Run a study file's cells, except those that are saved in `out` and have not changed.
+    """Run a study file's cells, except those that are saved and have not changed.
 
-    `data` is the folder of its data files. A cell that fails is listed in `.failures`, and is tried
-    again by the next run. With the address of a Dask `scheduler`, its workers run the cells.
+    A cell that fails is listed in `.failures`, and is tried again by the next run.
+
+    Args:
+        path: The study's TOML file.
+        out: The folder for its results.
+        data: The folder of its data files. By default, that of the study file.
+        scheduler: The address of a Dask scheduler, whose workers then run the cells.
     """
     path, folder = Path(path).expanduser(), Path(out).expanduser() / "cells"
     cells = plan_cells(path, None if data is None else Path(data).expanduser())

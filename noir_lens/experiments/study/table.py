@@ -10,6 +10,7 @@ from noir_lens.core.storage import Saved
 from noir_lens.experiments.paper.runs import RUN_COLUMNS, list_runs, summarise_runs
 from noir_lens.methods.interface import looks
 from noir_lens.plots import experiments as figures
+from noir_lens.plots import sized
 from noir_lens.steering.evaluation import label_caveat
 
 _ROW = ["model", "task", "experiment"]
@@ -98,6 +99,7 @@ class Study(Result, tag="study"):
         """
         return summarise_runs(self.runs, [*_ROW, "method"])
 
+    @sized
     def plot(self) -> Any:
         """The methods and the bias control, from the first experiment on each model and task."""
         table = self.to_frame()

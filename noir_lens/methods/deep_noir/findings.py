@@ -48,6 +48,7 @@ class VectorSearch(Discovery, tag="vector-search"):
             for row in self.chosen.itertuples()
         )
 
+    @plots.sized
     def plot(self) -> Any:
         """The magnitude search, with every trial."""
         return plots.magnitude_search(self.trials)

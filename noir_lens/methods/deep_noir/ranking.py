@@ -51,6 +51,7 @@ class LayerRanking(Result, tag="layer-ranking"):
     def overview(self) -> pd.DataFrame:
         return self.to_frame().iloc[self.order[: self.top_layers]]
 
+    @plots.sized
     def plot(self) -> Any:
         return plots.layer_ranking(self.to_frame(), self.top_layers)
 

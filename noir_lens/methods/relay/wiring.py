@@ -65,6 +65,7 @@ class RelaySteering(Steering, tag="relay-steering"):
         """A row per read, best first: where it is, its weight, and its own leave-one-out error."""
         return self.reader.to_frame()
 
+    @plots.sized
     def plot(self) -> Any:
         return plots.relay_reads(self.to_frame(), *self.origin.signature.shape[:2])
 
