@@ -71,7 +71,8 @@ def generate(
     from noir_lens.steering.base import steering_of
 
     saved = steering_of(nl.load(steering))
-    loaded, rows = model.load(saved.origin.model), []
+    loaded = model.load(saved.origin.model)
+    rows: list[tuple[str, float, str]] = []
     options = {"max_new_tokens": max_new_tokens, "top_k": top_k, "seed": seed}
     for one in scale or (0.0, 1.0):
         texts = writing.generate(loaded, saved, prompts, scale=one, **options)

@@ -257,7 +257,7 @@ def _differences(
     A text's own tokens and the sequels' count for half each.
     """
     sizes = np.bincount(targets)
-    count = min(sizes.min(), _MOST_FOLDS)
+    count = min(int(sizes.min()), _MOST_FOLDS)
     folds = np.concatenate([np.arange(size) % count for size in sizes])
     shares = (1 - 2 * targets) / np.bincount(2 * folds + targets)[2 * folds + targets]
     differences = torch.zeros(count, net.n_layers + 1, net.d_model)
