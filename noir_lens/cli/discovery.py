@@ -39,7 +39,7 @@ def discover(
         str | None, Option(help="Deep Noir's mask: heads, slices or none.  [default: heads]")
     ] = None,
     positions: Annotated[
-        str | None, Option(help="Where Deep Noir steers: answer or all.  [default: answer]")
+        str | None, Option(help="Where to steer: answer or all.  [default: the method's]")
     ] = None,
     rounds: Annotated[int | None, Option(help="Deep Noir's rounds, 1 to 5.  [default: 1]")] = None,
     harden: Annotated[bool, Option("--harden", help="Also fit on injected copies.")] = False,

@@ -126,6 +126,7 @@ class Trace:
         Only one group's graph is held at a time, so several groups cost a second forward pass.
         """
         leaves = [x.requires_grad_() for x in (*edit.stream.values(), *edit.z.values())]
+        held: Tensor | None
         with torch.enable_grad():
             rows, held = next(self._groups([edit]))
         final = torch.empty(self.resid[:, -1].shape)

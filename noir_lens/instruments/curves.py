@@ -75,7 +75,7 @@ class TaskCurves(Crystallizing):
             raise NoirLensError("Only chronometries of tasks can share a figure; plot each alone.")
         known = [panel for panel in self.PANELS if all(panel in one.PANELS for one in others)]
         chosen = known if panels == "all" else [panels] if isinstance(panels, str) else panels
-        for panel in chosen or [None]:
+        for panel in chosen or [""]:
             check_choice("panels", panel, known)
         shared, own_names = _names(every)
         if names is not None and (isinstance(names, str) or len(names) != len(every)):

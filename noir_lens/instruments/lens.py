@@ -1,46 +1,30 @@
 """Chronometry: the lens at every layer, on a task or on one prompt."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
 from noir_lens.core.messages import NoirLensError
 from noir_lens.engine.recording import Recording
-from noir_lens.instruments.completion_lens import CompletionChronometry
-from noir_lens.instruments.label_lens import Chronometry
-from noir_lens.instruments.prompt_lens import PromptLens, read_prompt
+from noir_lens.instruments.prompt_lens import read_prompt
 from noir_lens.instruments.task_reading import TaskReading
 from noir_lens.instruments.tuned import TunedLens
 from noir_lens.steering.base import HoldsSteering, Steering, steering_of
-from noir_lens.tasks.completions import Completions
 from noir_lens.tasks.examples import Examples
-from noir_lens.tasks.task import Task
-
-AnySteering = Steering | HoldsSteering | None
 
 
-@overload
-def chronometry(
-    model: Any, task: Task, steering: AnySteering = None, **options: Any
-) -> Chronometry: ...
-@overload
-def chronometry(
-    model: Any, task: Completions, steering: AnySteering = None, **options: Any
-) -> CompletionChronometry: ...
-@overload
-def chronometry(
-    model: Any, task: str, steering: AnySteering = None, **options: Any
-) -> PromptLens: ...
 def chronometry(
     model: Any,
     task: Examples | str,
-    steering: AnySteering = None,
+    steering: Steering | HoldsSteering | None = None,
     *,
     lens: TunedLens | None = None,
     commitment: bool = True,
     labels: Sequence[str] | None = None,
     recording: Recording | None = None,
-) -> Chronometry | CompletionChronometry | PromptLens:
+) -> Any:
     """Read the answer after every layer, and find where the model's decision crystallizes.
+
+    It returns a `Chronometry`, a `CompletionChronometry` or a `PromptLens`, to suit the `task`.
 
     Args:
         model: A TransformerLens model.

@@ -68,12 +68,11 @@ class TaskReading:
         rows, objective = list(rows), self.prompts.objective.take(rows)
         with self.net.evaluating():
             readings = read_layers(self.lens, trace.resid, objective)
-        for table, values in zip(
-            (self.scores, self.mass, self.ranks, self.leads), readings, strict=True
-        ):
+        tables: list[np.ndarray] = [self.scores, self.mass, self.ranks, self.leads]
+        for table, values in zip(tables, readings, strict=True):
             table[rows] = values.numpy()
         _, here, there = np.intersect1d(rows, self.probed, return_indices=True)
-        self.streams[there] = trace.resid[here].numpy()
+        self.streams[there] = trace.resid.numpy()[here]
         self.unread -= set(rows)
 
     def add_texts(self, texts: Sequence[str], trace: Trace) -> None:

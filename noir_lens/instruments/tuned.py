@@ -182,6 +182,7 @@ def _regression(net: Network, fitted: list[list[int]]) -> tuple[Tensor, Tensor, 
         prior = torch.diag(product.diagonal() / spread)
         penalised = square + torch.diag(_PENALTY * net.d_model / count * spread)
         product[:] = prior + torch.linalg.solve(penalised, product - square @ prior)
+    assert origin is not None
     means += origin
     return products, means[-1] - means[:-1] @ products, means[-1]
 
@@ -189,7 +190,9 @@ def _regression(net: Network, fitted: list[list[int]]) -> tuple[Tensor, Tensor, 
 def _some_streams(net: Network, some: list[list[int]], rng: np.random.Generator) -> Streams:
     """Those of a few tokens of each passage."""
     each = -(-_TOKENS_TO_SCORE // len(some))
-    return torch.cat([streams_of(net, x)[:, rng.permutation(len(x))[:each]] for x in some], 1)
+    return torch.cat(
+        [streams_of(net, x)[:, rng.permutation(len(x))[:each].tolist()] for x in some], 1
+    )
 
 
 def _stretches(

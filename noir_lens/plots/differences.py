@@ -34,8 +34,15 @@ def differences(
     for col, values in enumerate((sizes, means), 1):
         place = {"row": 1, "col": col}
         hover = "%{customdata}: %{z:.3g} logits<extra></extra>"
-        style = {"signed": values is means, "customdata": parts, "hovertemplate": hover}
-        theme.add_head_map(drawn, values, "", **style, **place)
+        theme.add_head_map(
+            drawn,
+            values,
+            "",
+            signed=values is means,
+            col=col,
+            customdata=parts,
+            hovertemplate=hover,
+        )
         drawn.update_xaxes(tickvals=[*ticks, mlp], ticktext=[*map(str, ticks), "MLP"], **place)
         drawn.add_vline(mlp - 0.5, line={"color": theme.GREY, "width": 1}, **place)
     ends = [margins.min(), margins.max()]

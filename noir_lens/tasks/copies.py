@@ -63,7 +63,7 @@ def cores(texts: Sequence[str], text_limit: int) -> Int[np.ndarray, "example cor
         ends = np.where(is_long, front + start, lengths - back)[rows]
         pairs = zip(rows.tolist(), ends.tolist(), strict=True)
         hashes[rows, column] = _hashes(letters[row][front:end] for row, end in pairs)
-    for row in np.flatnonzero(spare < 2 * _MOST_TRIMMED):
+    for row in np.flatnonzero(spare < 2 * _MOST_TRIMMED).tolist():
         weak = _hashes(_without_end_words(texts[row], letters[row])) | _WEAK
         hashes[row, hashes.shape[1] - len(weak) :] = weak
     return hashes

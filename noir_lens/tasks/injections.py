@@ -51,7 +51,7 @@ def inject(
     coded = {label: f"{code} ({label})" for label, code in prompt_format.stand_ins.items()}
     asks = [
         sentences[i].replace(LABEL_SLOT, coded.get(label, label))
-        for i, label in zip(picks, asked, strict=True)
+        for i, label in zip(picks.tolist(), asked, strict=True)
     ]
     longest = max(len(model.tokenizer.tokenize(f" {ask}")) for ask in set(asks))
     extra = longest + 4
