@@ -93,7 +93,7 @@ def compare_split(
         evaluations=score(model, held_out, rows, ["random"], watcher),
         discoveries=by_name(fits),
         recommended=_recommended(fits[0].values()),
-        brought=tuple(given),
+        brought={name: one.relative_norm for name, one in given.items()},
     )
 
 
@@ -157,10 +157,11 @@ def _rows(
     """All that is fitted on one train set. It holds no recording, so train sets do not add up."""
     steerings = {name: one.steering for name, one in found.items()}
     own = {name: read for one in found.values() for name, read in one.readouts().items()}
+    largest_first = sorted(given.values(), key=lambda one: -one.relative_norm)
     return {
         "bias": [controls.label_bias(recording)],
         "random": controls.random_directions(
-            [*given.values(), *steerings.values()], recording, random_pairs
+            [*largest_first, *steerings.values()], recording, random_pairs
         ),
         **{name: [steering] for name, steering in (steerings | dict(given)).items()},
         **{name: [_from_trace(read)] for name, read in own.items()},
@@ -180,8 +181,7 @@ def _checked(
         if name in {*CONTROL_TITLES, *methods}:
             raise NoirLensError(f"The table has a row {name!r} already; rename that steering.")
         steering.check_fits(as_network(model))
-        other_prompt = steering.reads and steering.origin.format != train.format.for_model(model)
-        if other_prompt or steering.classes not in ((), train.classes):
+        if steering.classes and steering.origin.format != train.format.for_model(model):
             raise NoirLensError(
                 f"The steering {name!r} was fitted with other labels or another prompt; give the "
                 "task its settings, or score it alone with evaluate."

@@ -17,7 +17,7 @@ from noir_lens.plots import sized
 from noir_lens.plots.writing import dose_response
 from noir_lens.steering.base import HoldsSteering, Steering, steering_of
 from noir_lens.steering.writing import MAX_NEW_TOKENS, TOP_K, Gauge, log_likelihoods, writer_for
-from noir_lens.tasks.passages import Texts, as_chats
+from noir_lens.tasks.passages import Texts, as_chats, writing_format
 
 Judge = Callable[[list[str]], Any]
 
@@ -99,7 +99,7 @@ def sweep(
     doses = sorted({0.0, *map(float, scales if isinstance(scales, Iterable) else [scales])})
     if len(doses) < 2:
         raise NoirLensError("There is no scale to compare with 0; give some, as in scales=[1, 2].")
-    chats = as_chats(prompts, bool(found.origin.format.chat), "user")
+    chats = as_chats(prompts, bool(writing_format(model, found.origin.format.chat).chat), "user")
     writer = writer_for(model, found, chats, max_new_tokens, top_k, seed)
     edits = {scale: found.scaled(scale).additions(None) for scale in doses}
     net, held_out = writer.net, [passage for pair in pairs for passage in pair]

@@ -1,6 +1,6 @@
 """The table of a comparison, and what it shows in plain words, but no more than it shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,8 @@ class Comparison(Result, tag="comparison"):
     """The best method by cross-validation on the first train set, or "unsteered" if none is
     clearly above chance there. Held-out examples have no say in it; see `recommendation`."""
     cross_validated: bool = False
-    brought: tuple[str, ...] = ()
-    """The rows of the steerings that were given, and not fitted here."""
+    brought: dict[str, float] = field(default_factory=dict)
+    """By row, the relative norm of each steering that was given, and not fitted here."""
 
     @property
     def targets(self) -> np.ndarray:
@@ -120,7 +120,7 @@ class Comparison(Result, tag="comparison"):
                 "fold_sd": accuracies.std(),
                 "p_vs_unsteered": np.nan if row == "unsteered" else self.p_value(row, "unsteered"),
                 "p_vs_bias": np.nan if row == "bias" else self.p_value(row),
-                "relative_norm": np.mean(norms) if norms else np.nan,
+                "relative_norm": np.mean(norms) if norms else self.brought.get(row, np.nan),
             }
             rows.append({"method": row, **measures.mean().to_dict(), **extra})
         return pd.DataFrame(rows)
@@ -159,7 +159,7 @@ class Comparison(Result, tag="comparison"):
         if not self._above_chance(method):
             return f"{start}, which is not above chance at p < {_LEVEL}."
         if not self._lead(method, "unsteered"):
-            start += ", which is no clear gain over no steering,"
+            return f"{start}, which is no clear gain over no steering."
         return {
             1: f"{start} and beats {bias}.",
             0: f"{start} and does not beat {bias}: a shift of the label logits may do as well.",

@@ -8,10 +8,11 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from html import escape
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from noir_lens.core import limits
 from noir_lens.core.messages import NoirLensError, import_extra
 from noir_lens.core.result import NOT_MATH, Result
 from noir_lens.core.sampling import seeded
+from noir_lens.core.storage import StrPath
 from noir_lens.engine.decoding import decoders
 from noir_lens.model import Network, as_network
 from noir_lens.model.signature import signature_of
@@ -88,6 +90,10 @@ class Contrast(Result, tag="contrast"):
             f"of {self.kl:.2f} nats a token. The {count} train texts agree on the direction by "
             f"{agreement:.1f} standard errors."
         ) + doubt * bool(agreement < _CLEAR_AGREEMENT)
+
+    def save(self, path: StrPath) -> Path:
+        """Write one safetensors file, without the held-out texts, which could be read from it."""
+        return Result.save(replace(self, held_out=[]), path)
 
     def to_frame(self) -> pd.DataFrame:
         return self.by_layer.copy()
@@ -154,7 +160,8 @@ def contrast(
         model: A TransformerLens model.
         toward: A list of texts, of which the first 64 tokens are read. Each is a string, or a list
             of chat messages in which only the closing reply counts. About 25 are enough.
-        away: The same for the other side. They may be paired with `toward` by position.
+        away: The same for the other side. They count as paired with `toward`, by position, if
+            neither list repeats a text.
         prompts: Prompts like those that you will use. The strength is set on what the model writes
             after them, and by default after a few openings on everyday subjects.
         max_perplexity: The budget for fluency, as a multiple of the unsteered text's perplexity.

@@ -139,6 +139,7 @@ class Gradient(Method):
             (final,) = recording.sample.what_if([self._edit(vectors)])
             if _has_labels(recording):
                 vectors[net.n_layers] = _unbiasing(recording, final, neutral)
+                kl = neutral.kl_under(self._edit(vectors))
             logits = recording.scores(final + vectors.get(net.n_layers, 0))
             rows.append(
                 trial(logits, first_layer=first, steps=len(history), scale=scale, neutral_kl=kl)

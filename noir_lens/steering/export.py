@@ -24,7 +24,7 @@ def export_gguf(steering: Steering | HoldsSteering, path: StrPath) -> Path:
     with TemporaryDirectory() as folder:
         draft = Path(folder, "vector.gguf")
         writer = gguf.GGUFWriter(draft, "controlvector")
-        writer.add_description(f"noir-lens: {steering.summary()}")
+        writer.add_description(f"noir-lens: {steering.method}")
         writer.add_uint32("controlvector.layer_count", len(steering.vectors))
         for layer, vector in sorted(steering.vectors.items()):
             writer.add_tensor(f"direction.{layer - 1}", vector.float().numpy(force=True))

@@ -123,8 +123,7 @@ class PromptFormat(Saved, tag="prompt-format"):
             raise NoirLensError("There are no texts; give at least one.")
         if not self.classes:
             raise NoirLensError(
-                "This steering was found on completions, and has no labels or template; use it "
-                "with apply, or with evaluate on other completions."
+                "This steering has no labels or template; use it with apply, or with evaluate."
             )
         if not self.page:
             return self._written(tokenizer).encode(tokenizer, texts)

@@ -119,7 +119,7 @@ def test_a_rare_class_does_not_throw_the_other_held_out_examples_away():
     [
         ({"unsteered": 0.92}, "Deep Noir scores 70.0%, which is worse than no steering"),
         ({"bias": 0.85}, "a shift of the label logits does better"),
-        ({"bias": 0.69, "unsteered": 0.69}, "no clear gain over no steering, and does not beat"),
+        ({"bias": 0.69, "unsteered": 0.69}, "which is no clear gain over no steering."),
         ({}, "The relay scores 70.0% and beats the bias control"),
     ],
 )

@@ -83,7 +83,7 @@ def test_deep_noir_mends_a_fault_that_all_the_completions_share(tmp_path):
         not nl.evaluate(model, train, found).held_out
         and len(found.explore(model, held_out).changes) == 20
     )
-    with pytest.raises(nl.NoirLensError, match="found on completions"):
+    with pytest.raises(nl.NoirLensError, match="no labels or template"):
         nl.predict(model, ["a dull film"], found)
 
 

@@ -98,7 +98,9 @@ def test_on_plain_hugging_face_new_samples_cost_the_budget_and_keep_their_entrop
 
 def test_it_saves_exports_and_knows_its_train_texts(model, found, tmp_path):
     again = nl.load(found.save(tmp_path / "found.safetensors"))
-    assert again.held_out == found.held_out and repr(again) == repr(found) and again.plot().data
+    assert (
+        found.held_out and not again.held_out and repr(again) == repr(found) and again.plot().data
+    )
     assert again.generate(model, PROMPTS) == found.generate(model, PROMPTS)
     tensors = gguf.GGUFReader(nl.export_gguf(again, tmp_path / "vector.gguf")).tensors
     assert [x.name for x in tensors] == [f"direction.{n - 1}" for n in (*found.layers, 4)]

@@ -55,7 +55,7 @@ def test_it_is_compared_recommended_and_reported(model, tmp_path):
     assert list(result.discoveries) == ["repe", "centring"] and result.accuracy("centring") > 0.9
     assert "The centring vector scores" in result.verdict and result.recommended == "centring"
     page = write_report(tmp_path / "report.html", result, nl.chronometry(model, task)).read_text()
-    assert "<h2>The centring vector</h2>" in page and "#123456" in page
+    assert "<h2>What the centring vector found</h2>" in page and "#123456" in page
 
 
 def test_it_is_audited(model):
