@@ -8,7 +8,7 @@ PYTEST = NOIR_LENS_TEST_DEVICE=$(DEVICE) OMP_NUM_THREADS=1 $(BIN)/pytest -q --nu
 ON_MODELS = tests/engine tests/methods tests/steering tests/instruments
 LENS_4 = .venv/lens-4
 
-.PHONY: demo test test-slow test-bridge lint figures
+.PHONY: demo test test-slow test-long test-bridge lint figures
 
 demo: .venv/.installed
 	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo --overwrite
@@ -17,7 +17,10 @@ test: .venv/.installed-dev
 	$(PYTEST) --dist loadfile $(if $(filter cpu,$(DEVICE)),,$(ON_MODELS))
 
 test-slow: .venv/.installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+test-long: .venv/.installed-dev
+	$(PYTEST) -m long
 
 # TransformerLens 4 has no HookedTransformer. It is laid over the 3.9 of the other targets.
 test-bridge: .venv/.installed-dev

@@ -89,6 +89,9 @@ def _calls(case: Case, folder: Path) -> Iterator[tuple[str, Job]]:
     yield "the report", partial(write_report, folder / "report.html", comparison, curve)
     yield "audit, of the relay", partial(nl.audit, model, new, relay)
     yield "fingerprint, one seed and template", case.fingerprint()
+    yield "diff", partial(nl.diff, model, model, train)
+    sides = (train[train.targets == label].texts for label in (0, 1))
+    yield "contrast", partial(nl.contrast, model, *sides)
     explorer = comparison.discoveries["deep-noir"][0].explore(model, train)
     explorer.sliders["layer"].value = explorer.sliders["layer"].options[0]
     magnitude = explorer.sliders["magnitude"]

@@ -20,8 +20,9 @@ from benchmarks.measures import (
 )
 from benchmarks.tables import Tables, at_least, at_most
 from noir_lens.engine import Edit
+from noir_lens.experiments.fingerprints.flow import Flow
 
-_MOST_PASSES = {"chronometry": 1.0, "relay": 0.8, "Deep Noir": 1.5}
+_MOST_PASSES = {"chronometry": 1.0, "relay": 0.8, "Deep Noir": 1.5, "distance": 1.0}
 _MOST_OVERHEAD = 2  # per cent
 _OVERHEAD_ROUNDS = {8: 6, 1: 20}  # for each repeat, by batch size
 
@@ -31,9 +32,10 @@ def passes(cases: Sequence[Case], tables: Tables) -> None:
     tables.start("Cost in passes", "model", "job", *columns)
     for case in cases:
         with tables.attempt(case.name):
-            jobs = {"one pass": case.plain_pass(), **case.fits()}
-            first = {name: _first_call(case, job) for name, job in case.fits().items()}
-            times = best_seconds(jobs | _also_without_onednn(case.fits()), case.repeats)
+            ours = case.fits() | {"distance": partial(_profiles, case)}
+            first = {name: _first_call(case, job) for name, job in ours.items()}
+            jobs = {"one pass": case.plain_pass(), **ours, **_also_without_onednn(ours)}
+            times = best_seconds(jobs, case.repeats)
             unit = times["one pass"]
             tables.add(case.name, "one pass", unit, 1.0)
             for name, target in _MOST_PASSES.items():
@@ -123,6 +125,12 @@ def _growing(case: Case, new: nl.Task) -> dict[str, Job]:
         "audit, of both methods": partial(nl.audit, case.model, case.task, **sizes),
         "fingerprint, one seed and template": case.fingerprint(),
     }
+
+
+def _profiles(case: Case) -> None:
+    """What a distance needs of one run of a fingerprint."""
+    flow = Flow.of(nl.record(case.model, case.train))
+    flow.profiles(), flow.influence()
 
 
 def _first_call(case: Case, job: Job) -> float:

@@ -41,7 +41,13 @@ def run(tmp_path, monkeypatch):
 
 def test_the_command_prints_and_saves_every_cell(run, capsys):
     (rows,) = run("passes").values()
-    assert [row["job"] for row in rows] == ["one pass", "chronometry", "relay", "Deep Noir"]
+    assert [row["job"] for row in rows] == [
+        "one pass",
+        "chronometry",
+        "relay",
+        "Deep Noir",
+        "distance",
+    ]
     unit, *jobs = rows
     for row in jobs:
         assert row["passes"] == pytest.approx(row["seconds"] / unit["seconds"])
@@ -50,6 +56,7 @@ def test_the_command_prints_and_saves_every_cell(run, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_part_that_needs_no_other_process_runs(run):
     tables = run("targets", "calls", "variations", "many")
     assert len(tables) == len(GROUPS["targets"]) + 3

@@ -40,9 +40,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def each_page(having=None):
+def each_page(having=None, long=()):
     pages = [page for page in PAGES if not having or blocks(page, having)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+    cases = [
+        pytest.param(x, id=str(x.relative_to(ROOT)), marks=[pytest.mark.long] * (x.stem in long))
+        for x in pages
+    ]
+    return pytest.mark.parametrize("page", cases)
 
 
 @pytest.mark.slow
@@ -60,7 +64,7 @@ def test_the_snippets_of_a_page_run_and_print_what_it_shows(page, tmp_path, monk
 
 
 @pytest.mark.slow
-@each_page("sh")
+@each_page("sh", long=("performance", "reproduction", "results"))
 def test_the_commands_of_a_page_run_from_top_to_bottom(page, tmp_path):
     lines = "".join(blocks(page, "sh")).splitlines()
     script = "\n".join([PRELUDE, *(line for line in lines if not line.startswith(NOT_RUN))])
