@@ -56,7 +56,8 @@ class Run(Saved, tag="fingerprint-run"):
         accuracies = {"unsteered": float(unsteered), "bias": _bias_accuracy(recording)}
         topology, constant = Topology.of(recording, flow), None
         if magnitude is not None:
-            constant, relayed = DeepNoir().fit(recording), Relay().fit(recording)
+            with recording.net.evaluating():
+                constant, relayed = DeepNoir().fit(recording), Relay().fit(recording)
             accuracies |= {found.method: found.train_accuracy for found in (constant, relayed)}
             scores = constant.head_scores
             topology = topology.with_corrections(recording, scores, relayed, magnitude)

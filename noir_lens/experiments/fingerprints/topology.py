@@ -141,5 +141,6 @@ def correction_topology(
     check_measurable(train, magnitude)
     recording = recording or record(model, train, seed=seed)
     recording.check_fits(model, train)
-    corrections = score_heads(recording), Relay().fit(recording), magnitude
+    with recording.net.evaluating():
+        corrections = score_heads(recording), Relay().fit(recording), magnitude
     return Topology.of(recording, Flow.of(recording)).with_corrections(recording, *corrections)

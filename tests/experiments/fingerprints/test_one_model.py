@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import noir_lens as nl
 from noir_lens.cli import app
+from noir_lens.experiments.fingerprints import correction_topology
+from noir_lens.methods.relay import lift
 
 OTHER = "{text}\nThe film was"
 SMALL = {"seeds": 2, "train_size": 10}
@@ -116,3 +118,14 @@ def test_the_commands_measure_two_models_and_then_compare_them(tmp_path):
     assert said["mismatches"] == {}
     assert f"{said['pairs'][0]['distance']:.2f} apart" in said["summary"]
     assert (tmp_path / "fingerprints.html").read_text("utf-8").count("<figure>") == 4
+
+
+def test_the_corrections_run_where_the_relay_lifts_its_labels(monkeypatch):
+    monkeypatch.setattr(lift, "_FAR", np.inf)  # a random model's heads do not show the template
+    model, task = tiny.model(), tiny.task()
+    train = task.folds(20, 1)[0][0]
+    relay = nl.discover(model, train, method="relay")
+    assert relay.steering.lift is not None
+    (run,) = nl.fingerprint(model, task, templates=[], seeds=1, train_size=20).runs
+    assert run.accuracies["relay"] == relay.train_accuracy
+    np.testing.assert_array_equal(correction_topology(model, train).reads, run.topology.reads)
