@@ -72,30 +72,31 @@ def write_figures(path: StrPath, title: str, figures: Sequence[Any]) -> Path:
 
 
 def write_report(
-    path: StrPath, comparison: Comparison, chronometry: Chronometry, model: str | None = None
+    path: StrPath,
+    comparison: Comparison,
+    chronometry: Chronometry,
+    model: str | None = None,
+    **loading: Any,
 ) -> Path:
     """Write a page to `path` that explains a `comparison` to someone who has read nothing else.
 
     `chronometry` is the unsteered model's, on the same task. `model` is the name that `load_model`
-    needs, where that is longer than the chronometry's.
+    needs, where that is longer than the chronometry's, and `loading` any other keywords of it.
     """
-    scored = "cross-validated" if comparison.cross_validated else "held-out"
-    scope = f"Scores are balanced accuracy on {len(comparison.targets)} {scored} examples."
-    if (train_sets := len(comparison.evaluations["unsteered"])) > 1:
-        scope += f" They are means over {train_sets} train sets; the later sections show the first."
     found = {method: ones[0] for method, ones in comparison.discoveries.items() if ones}
     rows = {row_title(x, looks()): _explained(x, x in found) for x in comparison.evaluations}
+    arguments = [repr(model or chronometry.model), *(f"{k}={v!r}" for k, v in loading.items())]
     parts = [
         _paragraph(_INTRODUCTION),
         _paragraph(comparison.verdict, "verdict"),
-        _paragraph(f"{comparison.recommendation} {scope}"),
+        _paragraph(f"{comparison.recommendation} {comparison.scope}"),
         html_table(score_table(comparison)),
         html_figure(comparison.plot()),
         "<h2>What the rows are</h2>",
         _glossary(rows),
         "<h2>What the columns are</h2>",
         _glossary(_COLUMNS),
-        *(_usage(comparison, found, model or chronometry.model) if found else ()),
+        *(_usage(comparison, found, ", ".join(arguments)) if found else ()),
         _section(
             "Where the model decides",
             chronometry,
@@ -140,7 +141,7 @@ def _explained(row: str, was_fitted: bool) -> str:
     return "A method that finds a steering from the train examples."
 
 
-def _usage(comparison: Comparison, found: Mapping[str, Discovery], model: str) -> list[str]:
+def _usage(comparison: Comparison, found: Mapping[str, Discovery], arguments: str) -> list[str]:
     """The prompt, and the lines that use the recommended steering, or else the best-scoring one."""
     method, start = comparison.recommended, "To use the recommended steering"
     if method not in found or not comparison.recommendation.startswith("Recommended"):
@@ -150,7 +151,7 @@ def _usage(comparison: Comparison, found: Mapping[str, Discovery], model: str) -
     page = "".join(f"{{{part}}}" if i % 2 else part for i, part in enumerate(prompt.page))
     row = "A new text" if len(prompt.fields) == 1 else dict.fromkeys(prompt.fields, "...")
     lines = (
-        f"import noir_lens as nl\nmodel, steering = nl.load_model({model!r}), "
+        f"import noir_lens as nl\nmodel, steering = nl.load_model({arguments}), "
         f"nl.load('{method}.safetensors')\nprint(nl.predict(model, {[row]}, steering))"
     )
     asked = [
@@ -158,6 +159,7 @@ def _usage(comparison: Comparison, found: Mapping[str, Discovery], model: str) -
         _paragraph(
             "Each example takes the place of the braces. The model's answer is whichever of "
             f"{listing(prompt.classes)} it finds likeliest to come next."
+            + (f" {prompt.stand_in_notice()}" if prompt.codes else "")
         ),
         f"<pre>{escape(page)}</pre>",
     ]

@@ -92,16 +92,16 @@ def discover(
     curve = reading.finish()
     found = {method: discoveries[0] for method, discoveries in result.discoveries.items()}
     results = {**found, "chronometry": curve, "comparison": result}
+    loading = {k: v for k, v in vars(model).items() if v and k not in ("model", "device")}
     files = folder.write(
         {name: one.save for name, one in results.items()}
         | {
             "curve": lambda path: save_figure(curve.plot(), path),
-            "report": lambda path: write_report(path, result, curve, model.model),
+            "report": lambda path: write_report(path, result, curve, model.model, **loading),
         }
     )
-    scored = "cross-validated" if cross_validate else "held-out"
     lines = [
-        f"Scores are balanced accuracy on {len(result.targets)} {scored} examples.",
+        result.scope,
         result.verdict,
         f"Chronometry: {curve.summary()}",
         *(f"{method}: {one.summary()}" for method, one in found.items()),

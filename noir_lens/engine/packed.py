@@ -18,6 +18,8 @@ from noir_lens.model.network import Embedded
 from noir_lens.model.steerable import Stop
 from noir_lens.tasks.prompts import Prompts
 
+Finals = Float[Tensor, "edit example d_model"]
+
 
 def record_packed(net: Network, prompts: Prompts, keep: Keep, edit: Edit) -> Trace:
     passes, parts = [], []
@@ -119,7 +121,9 @@ class _PackedReplay(Replay):
             for batch in self.passes if wanted is None else self._repacked(wanted, starts):
                 yield batch.rows, torch.stack([batch.rerun(edit) for edit in edits])
         else:
-            yield self.rows, self._all_examples(edits)
+            asked = set(self.rows if wanted is None else wanted)
+            places = [place for place, row in enumerate(self.rows) if row in asked]
+            yield [self.rows[place] for place in places], self._together(edits, places)
 
     def _repacked(self, wanted: Sequence[int], layers: set[int]) -> Iterator[_Pass]:
         """Some of the prompts in packs of their own, ready to be rerun from these layers."""
@@ -134,47 +138,62 @@ class _PackedReplay(Replay):
                 batch.streams[layer] = torch.cat([first, *(x[shared:] for x in others)])
             yield batch
 
-    def _all_examples(self, edits: Sequence[Edit]) -> Float[Tensor, "edit example d_model"]:
+    def _together(self, edits: Sequence[Edit], places: list[int]) -> Finals:
+        """For the examples at these places of `rows`."""
         # Edits that start late are replayed together, and skip the blocks below them.
         starts = [edit.first_layer(self.net.n_layers) for edit in edits]
         order = sorted(range(len(edits)), key=lambda i: (edits[i].everywhere, starts[i]))
-        size = max(1, token_budget(self.net.device) // len(self.rows))
+        size = max(1, token_budget(self.net.device) // len(places))
         finals = []
         for everywhere, group in groupby((edits[i] for i in order), lambda edit: edit.everywhere):
             alike = list(group)
             if everywhere:
-                finals += [self._all_tokens(edit)[None] for edit in alike]
+                finals += [self._all_tokens(edit)[None, places] for edit in alike]
             else:
-                finals += [self._answers(alike[i : i + size]) for i in range(0, len(alike), size)]
+                finals += [
+                    self._answers(alike[i : i + size], places) for i in range(0, len(alike), size)
+                ]
         return torch.cat(finals)[torch.tensor(order).argsort()]
 
     def _all_tokens(self, edit: Edit) -> Float[Tensor, "example d_model"]:
         return torch.cat([batch.rerun(edit) for batch in self.passes])
 
-    def _answers(self, edits: Sequence[Edit]) -> Float[Tensor, "edit example d_model"]:
+    def _answers(self, edits: Sequence[Edit], places: list[int]) -> Finals:
         """Replay edits that are sorted by first layer. Each joins the batch at its own."""
-        net, waiting = self.net, [edit.take(self.rows) for edit in edits]
+        net, waiting = self.net, [edit.take([self.rows[i] for i in places]) for edit in edits]
         running: list[Edit] = []
         streams: list[Tensor] = []
         for layer in range(waiting[0].first_layer(net.n_layers), net.n_layers + 1):
             while waiting and waiting[0].first_layer(net.n_layers) == layer:
                 running.append(waiting.pop(0))
                 recorded = self.resid[:, layer - 1] if layer else self._embedded.stream
-                streams.append(recorded.to(streams[0] if streams else self._embedded.stream))
+                streams.append(
+                    recorded[places].to(streams[0] if streams else self._embedded.stream)
+                )
             stream = _stacked(streams, [edit.stream.get(layer) for edit in running])
             if layer < net.n_layers:
-                rows = torch.arange(len(self.rows), device=net.device).repeat(len(running))
-                attend = partial(self._attend, layer, running)
+                rows = torch.tensor(places, device=net.device).repeat(len(running))
+                attend = partial(self._attend, layer, running, places)
                 flat = net.step(layer, stream.flatten(0, 1), self._embedded, rows, attend)
                 streams = list(flat.view_as(stream))
         return stream.float().cpu()
 
-    def _attend(self, layer: int, edits: list[Edit], *projections: Tensor) -> Tensor:
+    def _attend(
+        self, layer: int, edits: list[Edit], places: list[int], *projections: Tensor
+    ) -> Tensor:
+        def of_everyone(some: Tensor) -> Tensor:
+            """With zeros for the other examples, which costs less than copying the caches."""
+            some = some.unflatten(0, (len(edits), -1))
+            if len(places) == len(self.rows):
+                return some
+            zeros = some.new_zeros(len(edits), len(self.rows), *some.shape[2:])
+            return zeros.index_copy(1, torch.tensor(places, device=some.device), some)
+
         sizes = [len(batch.rows) for batch in self.passes]
-        by_batch = (x.unflatten(0, (len(edits), -1)).split(sizes, 1) for x in projections)
+        by_batch = (of_everyone(x).split(sizes, 1) for x in projections)
         pairs = zip(self.passes, *by_batch, strict=True)
         z = torch.cat([batch.caches[layer].attend(*qkv) for batch, *qkv in pairs], 1)
-        return _stacked(list(z), [edit.z.get(layer) for edit in edits]).flatten(0, 1)
+        return _stacked(list(z[:, places]), [edit.z.get(layer) for edit in edits]).flatten(0, 1)
 
     @cached_property
     def _embedded(self) -> Embedded:

@@ -40,6 +40,15 @@ class Comparison(Result, tag="comparison"):
         unsteered = self.evaluations["unsteered"][0]
         return unsteered.targets[unsteered.counted]
 
+    @property
+    def scope(self) -> str:
+        """What the scores are of, in a sentence or two."""
+        scored = "cross-validated" if self.cross_validated else "held-out"
+        said = f"Scores are balanced accuracy on {len(self.targets)} {scored} examples."
+        if (count := len(self.evaluations["unsteered"])) > 1:
+            said += f" They are means over {count} train sets; the steerings shown are the first's."
+        return said
+
     def accuracy(self, row: str) -> float:
         """A row's balanced accuracy, averaged over the train sets."""
         return float(np.mean([one.balanced_accuracy for one in self._row(row)]))

@@ -84,7 +84,7 @@ class PromptLens(Crystallizing, tag="prompt-lens"):
         """The labels' curve, above the top tokens at some `positions`: the last ten by default."""
         if isinstance(positions, Crystallizing):
             raise NoirLensError("The lens on one prompt cannot share a figure; plot each alone.")
-        shown = np.arange(len(self.tokens))[positions]
+        shown = np.atleast_1d(np.arange(len(self.tokens))[positions])
         if not len(shown):
             raise NoirLensError(f"The prompt has {len(self.tokens)} positions; choose among them.")
         return plots.prompt_lens(

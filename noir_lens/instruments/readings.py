@@ -38,10 +38,11 @@ def read_layers(
         scores = own.scores(logits[..., list(own.needed)] if own.needed else logits)
         best = picked(logits, own.right_answers()).amax(-1, keepdim=True)
         mass = pooled(logits.log_softmax(-1), own.answers()).exp()
-        ranks, leads = 1 + (logits > best).count_nonzero(-1), torch.zeros_like(mass)
+        leads = torch.zeros_like(mass)
         if own.needed is None:
             top = logits[-1:].argmax(-1, keepdim=True).expand(len(logits), -1, -1)
-            leads = logits.gather(-1, top)[..., 0] - logits.scatter_(-1, top, -torch.inf).amax(-1)
+            leads = logits.gather(-1, top)[..., 0] - logits.scatter(-1, top, -torch.inf).amax(-1)
+        ranks = 1 + logits.gt_(best).sum(-1).long()  # counting floats is several times faster
         parts.append((scores, mass, ranks, leads))
     return Readings(
         *(torch.cat(part, 1).transpose(0, 1).contiguous() for part in zip(*parts, strict=True))

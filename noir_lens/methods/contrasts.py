@@ -28,6 +28,7 @@ from noir_lens.core.result import NOT_MATH, Result
 from noir_lens.core.sampling import seeded
 from noir_lens.core.storage import StrPath
 from noir_lens.engine.decoding import decoders
+from noir_lens.methods.explorer import show_widget
 from noir_lens.model import Network, as_network
 from noir_lens.model.signature import signature_of
 from noir_lens.plots import sized
@@ -134,11 +135,16 @@ class Contrast(Result, tag="contrast"):
 
         def redraw(_change: Any = None) -> None:
             texts = self.generate(model, prompts, scale=slider.value, **options)
-            shown.value = "".join(f'<p class="{NOT_MATH}">{escape(text)}</p>' for text in texts)
+            start = f'<p class="{NOT_MATH}" style="white-space: pre-wrap">'
+            shown.value = "".join(f"{start}{escape(text)}</p>" for text in texts)
+
+        def show(box: Any) -> None:
+            bundle = box._repr_mimebundle_() | {"text/plain": "A slider for the strength."}
+            show_widget(bundle, "To keep a strength, use <code>.steering.scaled(scale)</code>.")
 
         slider.observe(redraw, "value")
         redraw()
-        return widgets.VBox([slider, shown])
+        return type("Dial", (widgets.VBox,), {"_ipython_display_": show})([slider, shown])
 
 
 def contrast(

@@ -41,11 +41,15 @@ _REFIT = """export default {render({el}) {
   return () => observer.disconnect();
 }}"""
 # Once its kernel is gone, JupyterLab puts a line of error in a widget's place. This hides it.
-_NOTE = (
+# A widget whose kernel has gone shows an error, which this hides.
+_HIDE_DEAD = (
     "<style>.jp-OutputArea-child:has(+ * .noir-lens-note) .jupyter-widgets.jp-OutputArea-output"
-    ':not(:has(*)) {display: none}</style><p class="noir-lens-note">To keep the steering that the '
-    "sliders are set to, take this explorer's <code>.steering</code>, which you can save, apply or "
-    "evaluate. If the sliders are missing, run this cell again.</p>"
+    ":not(:has(*)) {display: none}</style>"
+)
+_NOTE = (
+    "To keep the steering that the sliders are set to, take this explorer's "
+    "<code>.steering</code>, which you can save, apply or evaluate. Its probabilities are "
+    "calibrated only for the setting that was found."
 )
 
 Logits = Float[np.ndarray, "example label"]
@@ -126,8 +130,7 @@ class Explorer:
         return table[was_right != is_right].sort_values("change", kind="stable")
 
     def _ipython_display_(self) -> None:
-        show = import_extra("IPython.display", "notebook").display
-        show(self._repr_mimebundle_(), {"text/html": _NOTE}, raw=True)
+        show_widget(self._repr_mimebundle_(), _NOTE)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.widget._repr_mimebundle_(**options) | {"text/plain": repr(self)}
@@ -157,6 +160,13 @@ class Explorer:
     def _margins(self, logits: Logits) -> Float[np.ndarray, " example"]:
         targets = self._examples.targets
         return stats.margins(logits, targets, stats.counters(logits, targets))
+
+
+def show_widget(bundle: dict[str, Any], note: str) -> None:
+    """Show a widget above a note, which is all that is left once the notebook is reopened."""
+    note += " If the sliders are missing, run this cell again."
+    show = import_extra("IPython.display", "notebook").display
+    show(bundle, {"text/html": f'{_HIDE_DEAD}<p class="noir-lens-note">{note}</p>'}, raw=True)
 
 
 def _sliders(widgets: Any, plan: Sliders, way: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from noir_lens.core.messages import short_name
 from noir_lens.plots.theme import (
     BLUE,
     GREEN,
@@ -34,9 +35,7 @@ def gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
 def study_gains(table: pd.DataFrame, looks: Looks) -> go.Figure:
     """The same, with a line of the figure for each `model` and `task`."""
     pairs = zip(table["model"], table["task"], strict=True)
-    names = pd.Series(
-        [f"{escaped(m.rpartition('/')[2])}, {escaped(t)}" for m, t in pairs], table.index
-    )
+    names = pd.Series([f"{escaped(short_name(m))}, {escaped(t)}" for m, t in pairs], table.index)
     drawn = figure("Gain over the unsteered model", _INTERVAL, height=190 + 40 * names.nunique())
     for method, rows in table.groupby("method"):
         drawn.add_trace(

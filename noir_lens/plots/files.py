@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def html_figure(figure: go.Figure) -> str:
     layout, versions = figure.layout, [figure]
     reading = layout.meta.get("reading") if isinstance(layout.meta, dict) else None
     if reading is not None and layout.height and not layout.width:  # as `theme.figure` made it
-        versions.append(fitted(figure, _PHONE_WIDTH, _PHONE_FONT).update_layout(width=None))
+        with suppress(TypeError, ValueError, AttributeError):  # the user has changed its axes
+            versions.append(fitted(figure, _PHONE_WIDTH, _PHONE_FONT).update_layout(width=None))
     script = f"<script>draw({', '.join(version.to_json() for version in versions)})</script>"
     caption = f'<figcaption class="note">{escape(reading)}</figcaption>' if reading else ""
     return f"<figure><div></div>{script}{_NO_SCRIPTS}{caption}</figure>"

@@ -84,6 +84,9 @@ def test_the_figure_shows_the_positions_asked_for(model):
     np.testing.assert_array_equal(lens.plot(slice(2, 5)).data[-1].z, lens.top_probabilities[:, 2:5])
     with pytest.raises(nl.NoirLensError, match="positions"):
         lens.plot(slice(900, 910))
+    with pytest.raises(nl.NoirLensError, match="cannot share a figure"):
+        lens.plot(lens)
+    assert np.shape(lens.plot(-1).data[-1].z) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import noir_lens as nl
 from noir_lens.plots import save_figure, sized, theme
-from noir_lens.plots.text import wrapped
+from noir_lens.plots.text import width_of, wrapped
 from noir_lens.report import write_figures
 
 LONG = "the film was great 語 and the plot was very dull " * 4
@@ -101,3 +101,15 @@ def test_no_text_is_cut_or_overlaps_in_a_column_or_a_narrow_window(figures, tmp_
         page.goto(save_figure(mine.update_layout(width=460), tmp_path / "mine.html").as_uri())
         families, sizes = zip(*page.evaluate(FONTS), strict=True)
     assert set(families) == {"serif"} and max(sizes) == 10  # the title's is 1.4 times the font's
+
+
+def test_wrapping_twice_changes_no_text_and_wide_letters_get_more_room():
+    for text in ("loss is 5 - 3 here", "my_finetuned_checkpoint_v2"):
+        for room in range(80, 160, 6):
+            assert wrapped(wrapped(text, room, 12), 2000, 12) == text
+    assert width_of("日本語の文", 12) == pytest.approx(5 * 12)
+
+
+def test_a_figure_whose_axes_the_user_has_changed_is_still_written(tmp_path):
+    figure = theme.figure("A title").add_scatter(y=[1, 2]).update_xaxes(tickvals=[0], ticktext=[7])
+    assert "A title" in save_figure(figure, tmp_path / "figure.html").read_text("utf-8")
