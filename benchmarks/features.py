@@ -89,6 +89,7 @@ def _calls(case: Case, folder: Path) -> Iterator[tuple[str, Job]]:
     yield "the report", partial(write_report, folder / "report.html", comparison, curve)
     yield "audit, of the relay", partial(nl.audit, model, new, relay)
     yield "fingerprint, one seed and template", case.fingerprint()
+    yield "gradient", partial(nl.discover, model, train, method="gradient")
     yield "diff", partial(nl.diff, model, model, train)
     sides = (train[train.targets == label].texts for label in (0, 1))
     yield "contrast", partial(nl.contrast, model, *sides)
@@ -118,7 +119,8 @@ def _commands(case: Case, folder: Path) -> dict[str, list]:
         "predict": ["predict", relay, new, "--text", "text"],
         "audit, of the relay": ["audit", new, "--steering", relay],
         "fingerprint, one seed, two templates": ["fingerprint", *task, *train, "--seeds", 1],
-        "discover --positions all": ["discover", *task, *split, "--positions", "all"],
+        "heads, on 16 prompts": ["heads", "ioi", "--examples", 16, "--skip-unusable", *task[-2:]],
+        "patch, on 16 prompts": ["patch", "ioi", "--skip-unusable", *task[-2:]],
     }
 
 

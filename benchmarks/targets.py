@@ -120,7 +120,13 @@ def scaling(cases: Sequence[Case], tables: Tables) -> None:
 def _growing(case: Case, new: nl.Task) -> dict[str, Job]:
     """Every feature that takes train examples. `new` is what `compare` scores."""
     sizes = {"train_size": case.train_size, "max_held_out": len(new)}
+    sides = [case.train[case.train.targets == label].texts for label in (0, 1)]
     return case.fits() | {
+        "evaluate": partial(nl.evaluate, case.model, case.train),
+        "head_scores": partial(nl.head_scores, case.model, case.train),
+        "diff": partial(nl.diff, case.model, case.model, case.train),
+        "gradient": partial(nl.discover, case.model, case.train, method="gradient"),
+        "contrast": partial(nl.contrast, case.model, *sides),
         "compare": partial(nl.compare, case.model, case.train, new),
         "audit, of both methods": partial(nl.audit, case.model, case.task, **sizes),
         "fingerprint, one seed and template": case.fingerprint(),

@@ -105,11 +105,13 @@ class Patching(Result, tag="patching"):
         share = f", {top['recovered']:.0%} of the gap between the runs" * bool(
             np.isfinite(top["recovered"])
         )
+        helps = (top["effect"] > 0) == (self.direction == "denoise")
         most = "" if len(self.axes) == 0 else "the largest effect is that of "
         said = (
             f"on {self.model}, with {self._swapped()}, {most}{self._part(top)}"
             f"{':' if most else ''} {'it ' if most else ''}changes the mean margin of "
-            f"{self.weights @ self.margins:.2f} logits by {top['effect']:+.2f}{share}."
+            f"{self.weights @ self.margins:.2f} logits by {top['effect']:+.2f}{share}, so it "
+            f"{'helps' if helps else 'works against'} the answer."
         )
         if np.isnan(correlation := self.correlation):
             return said

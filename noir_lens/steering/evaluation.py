@@ -192,8 +192,8 @@ def label_caveat(shares: Mapping[str, float]) -> str:
         f"{share:.0%} ({name})" if name else f"{share:.0%}" for name, share in low.items()
     )
     return (
-        " Only the choice among the labels is scored: the share of texts on which the model's "
-        f"likeliest token is a label is {named}."
+        " Only the choice among the labels is scored. Left to itself, the model answers with a "
+        f"label for {named} of the texts."
     )
 
 
