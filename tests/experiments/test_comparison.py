@@ -273,10 +273,8 @@ def test_every_summary_of_an_accuracy_says_when_the_model_seldom_answers_a_label
         found.explore(model, task),
     ]
     assert scored.top_is_label < 0.1
-    assert all(
-        "likeliest token is a label" in repr(one) for one in (learnable, found, scored, *others)
-    )
-    assert "likeliest token" not in repr(replace(scored, top_is_label=0.95))
+    assert all("Left to itself" in repr(one) for one in (learnable, found, scored, *others))
+    assert "Left to itself" not in repr(replace(scored, top_is_label=0.95))
 
 
 def test_a_vector_from_elsewhere_meets_the_controls_and_is_not_called_held_out():
