@@ -6,9 +6,12 @@ BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet
 PYTEST = NOIR_LENS_TEST_DEVICE=$(DEVICE) OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 ON_MODELS = tests/engine tests/methods tests/steering tests/instruments
+ON_BRIDGE = tests/engine tests/model tests/instruments tests/steering/test_calls.py
 LENS_4 = .venv/lens-4
+# The tests call the hub's client directly too, and it overflows on very long timeouts.
+test test-slow test-vital test-bridge: export HF_HUB_ETAG_TIMEOUT = 600
 
-.PHONY: demo test test-slow test-long test-bridge lint figures
+.PHONY: demo test test-slow test-vital test-bridge lint figures
 
 demo: .venv/.installed
 	$(BIN)/noir-lens discover spam --model gpt2 --out out/demo --overwrite
@@ -17,20 +20,20 @@ test: .venv/.installed-dev
 	$(PYTEST) --dist loadfile $(if $(filter cpu,$(DEVICE)),,$(ON_MODELS))
 
 test-slow: .venv/.installed-dev
-	$(PYTEST) -m "slow and not long"
+	$(PYTEST) -m slow
 
-test-long: .venv/.installed-dev
-	$(PYTEST) -m long
+test-vital: .venv/.installed-dev
+	$(PYTEST) -m "slow and vital"
 
 # TransformerLens 4 has no HookedTransformer. It is laid over the 3.9 of the other targets.
 test-bridge: .venv/.installed-dev
 	$(INSTALL) --no-deps --upgrade --target $(LENS_4) "transformer-lens>=4,<5"
-	PYTHONPATH=$(CURDIR)/$(LENS_4) $(PYTEST) --dist loadfile $(ON_MODELS) tests/model
+	PYTHONPATH=$(CURDIR)/$(LENS_4) $(PYTEST) --dist loadfile $(ON_BRIDGE)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
 	$(BIN)/lint-imports
 
 figures: .venv/.installed-dev

@@ -123,6 +123,7 @@ def test_a_page_takes_its_headings_from_keys_or_kinds(results, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["report", "page"])
+@pytest.mark.vital
 def test_a_browser_draws_every_figure_offline_with_users_words_as_typed(
     kind, report, results, tmp_path
 ):

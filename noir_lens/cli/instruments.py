@@ -34,7 +34,7 @@ def chronometry(
     """Show at which layer the model's decision crystallizes."""
     from noir_lens.plots import save_figure
 
-    task, tuned = data.load(), lens and nl.load(lens)
+    task, tuned = data.load(), nl.load(lens) if lens else None
     names = {"chronometry": "chronometry.safetensors", "curve": "crystallization.html"}
     folder = output.folder(task.name, names, lens)
     loaded = model.load(getattr(tuned, "model", "gpt2"))

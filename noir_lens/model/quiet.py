@@ -11,11 +11,13 @@ from noir_lens.core.messages import passing_bar
 
 # While it builds a model, transformers changes torch's default dtype, so loads take turns.
 _turn = threading.RLock()
+_DAY = 86_400  # seconds
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Load without those notes. Every other message, and every other thread, is left alone."""
+    from huggingface_hub import constants
     from transformers.utils.logging import set_tqdm_hook
 
     thread = threading.get_ident()
@@ -32,6 +34,9 @@ def quietly() -> Iterator[None]:
 
     with _turn, ExitStack() as stack:
         stack.callback(set_tqdm_hook, users_hook := set_tqdm_hook(patient_bar))
+        # Some proxies ask for a timeout of decades, which overflows in the hub's client.
+        stack.callback(setattr, constants, "HF_HUB_ETAG_TIMEOUT", constants.HF_HUB_ETAG_TIMEOUT)
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY)
         logger = logging.getLogger("transformers.modeling_utils")
         logger.addFilter(is_wanted)
         stack.callback(logger.removeFilter, is_wanted)

@@ -67,7 +67,6 @@ def test_the_lens_of_a_bfloat16_model_rounds_nothing(kind, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_pythias_margins_in_bfloat16_are_nearer_to_float32_than_its_own_are():
     task = nl.load_task("sentiment").balanced(40)
     wide, narrow = (nl.load_model("pythia-70m", dtype=kind) for kind in ("float32", "bfloat16"))

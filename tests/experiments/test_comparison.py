@@ -150,7 +150,7 @@ def test_a_mistyped_row_is_refused_with_the_real_ones():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [8, pytest.param(50, marks=pytest.mark.long)])
+@pytest.mark.parametrize("size", [8, 50])
 def test_on_shuffled_labels_a_steering_is_seldom_recommended(size):
     model, recommended = tiny.model(), []
     for seed in range(60):

@@ -159,6 +159,7 @@ def test_a_completions_donor_is_its_corrupted_prompt():
 
 
 @pytest.mark.slow
+@pytest.mark.vital
 def test_gpt2_decides_indirect_objects_and_capitals_where_their_margins_rise(gpt2):
     ioi = nl.load_task("ioi")[:16]
     for task in (ioi, nl.load_task("capitals").usable(gpt2)[:30]):

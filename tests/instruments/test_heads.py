@@ -115,7 +115,6 @@ def test_the_direct_push_goes_through_the_final_norm_with_its_scale_frozen(kind,
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_on_gpt2_attribution_ranks_heads_as_real_activation_patching_does(gpt2):
     task = nl.load_task("sentiment", max_text_tokens=10).balanced(6)
     heads = [(layer, head) for layer in range(12) for head in range(12)]

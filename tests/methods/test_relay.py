@@ -140,6 +140,7 @@ def share_said(model, task, steering):
 
 
 @pytest.mark.slow
+@pytest.mark.vital
 def test_gpt2_says_the_label_and_other_prompts_get_no_lift(gpt2, tmp_path):
     train, rest = nl.load_task("spam").split(16)
     found, held_out = nl.discover(gpt2, train, method="relay"), rest.balanced(6)

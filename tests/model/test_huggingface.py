@@ -115,9 +115,7 @@ print(json.dumps(answers))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_saved_steerings_answer_the_same_in_a_process_without_transformer_lens(name, tmp_path):
     model = nl.load_model(name, device="cpu")
     train, rest = nl.load_task("sentiment").split(50)

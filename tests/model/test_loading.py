@@ -391,6 +391,7 @@ def test_a_pickled_hub_model_is_refused_with_no_request_to_convert_it(folder, mo
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {"ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(folder / "c")}
+        settings["HF_HUB_ETAG_TIMEOUT"] = 1_500_000_000  # as behind some proxies
         files = address + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in (settings | {"HUGGINGFACE_CO_URL_TEMPLATE": files}).items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)

@@ -103,7 +103,7 @@ CHANGES = {
     "one head": lambda model: model.blocks[1].attn.W_O.data[1].zero_(),
     "one label": lambda model: model.W_U.data[:, LABELS[0]].mul_(1.1),
     "one embedding": lambda model: model.W_E.data[17].neg_(),
-    "one value of a bias": lambda model: model.unembed.b_U.data[5].add_(1e-6),
+    "one value": lambda model: min(model.parameters(), key=torch.numel).data.view(-1)[5].add_(1e-6),
     "two rows swapped": lambda model: model.W_E.data[5:7].copy_(model.W_E.data[5:7].flip(0)),
     "to another dtype": lambda model: model.to(torch.float64),
 }

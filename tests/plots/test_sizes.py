@@ -89,6 +89,7 @@ def test_wrapping_loses_no_character_and_splits_no_entity(text, room):
 
 
 @pytest.mark.slow
+@pytest.mark.vital
 def test_no_text_is_cut_or_overlaps_in_a_column_or_a_narrow_window(figures, tmp_path):
     shown = [at("column", figure) for figure in figures.values()]
     # Without its `meta`, a page shows a figure as a notebook does, and not in its form for phones.

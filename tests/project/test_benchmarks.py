@@ -56,7 +56,6 @@ def test_the_command_prints_and_saves_every_cell(run, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_every_part_that_needs_no_other_process_runs(run):
     tables = run("targets", "calls", "variations", "many")
     assert len(tables) == len(GROUPS["targets"]) + 3

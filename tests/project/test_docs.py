@@ -16,6 +16,7 @@ from noir_lens.core.messages import log
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[bdfs]*/*.md"))]
+VITAL = [ROOT / "README.md", ROOT / "docs/crystallization.md", ROOT / "docs/gradient.md"]
 
 # The only command lines that are not run here.
 NOT_RUN = (
@@ -40,10 +41,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def each_page(having=None, long=()):
+def each_page(having=None):
     pages = [page for page in PAGES if not having or blocks(page, having)]
     cases = [
-        pytest.param(x, id=str(x.relative_to(ROOT)), marks=[pytest.mark.long] * (x.stem in long))
+        pytest.param(x, id=str(x.relative_to(ROOT)), marks=[pytest.mark.vital] * (x in VITAL))
         for x in pages
     ]
     return pytest.mark.parametrize("page", cases)
@@ -64,7 +65,7 @@ def test_the_snippets_of_a_page_run_and_print_what_it_shows(page, tmp_path, monk
 
 
 @pytest.mark.slow
-@each_page("sh", long=("performance", "reproduction", "results"))
+@each_page("sh")
 def test_the_commands_of_a_page_run_from_top_to_bottom(page, tmp_path):
     lines = "".join(blocks(page, "sh")).splitlines()
     script = "\n".join([PRELUDE, *(line for line in lines if not line.startswith(NOT_RUN))])

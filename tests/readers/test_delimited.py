@@ -349,10 +349,11 @@ def test_written_texts_come_back_or_are_refused_and_are_never_other_texts(
 def test_any_table_survives_a_round_trip(
     tmp_path_factory, texts, delimiter, quoting, line_end, encoding, order
 ):
-    # "é " is not valid UTF-8 in Windows-1252, so the bytes never have two readings.
     rows = [(f"{text}some café words{text}", "AB"[i % 2]) for i, text in enumerate(texts)]
     table = [row[::order] for row in [HEADER, *rows]]
     content = delimited(table, delimiter=delimiter, quoting=quoting, lineterminator=line_end)
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     path.write_bytes(content.encode(encoding))
-    assert rows_of(load_task(path)) == [(text.strip(), label) for text, label in rows]
+    # One accented letter fits several code pages, so a code page is named. Unicode must be found.
+    task = load_task(path, encoding=encoding if encoding == "cp1252" else None)
+    assert rows_of(task) == [(text.strip(), label) for text, label in rows]

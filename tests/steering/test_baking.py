@@ -157,6 +157,7 @@ print(json.dumps([model(torch.tensor([x])).logits[0, -1, labels].tolist() for x 
 
 
 @pytest.mark.slow
+@pytest.mark.vital
 def test_exported_gpt2_gives_the_evaluated_answers_without_noir_lens(gpt2, tmp_path):
     task, noise = nl.load_task("sentiment").balanced(4), torch.Generator().manual_seed(0)
     steering = nl.Steering.from_vector(

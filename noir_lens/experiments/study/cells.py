@@ -17,6 +17,7 @@ from noir_lens.core.result import Result
 from noir_lens.experiments.study.catalogue import EXPERIMENTS
 from noir_lens.experiments.study.table import Place
 from noir_lens.model.loading import load_model, locate
+from noir_lens.model.quiet import quietly
 from noir_lens.tasks.task import Task
 
 _LIBRARIES = ("torch", "transformer-lens", "transformers", "numpy", "scipy", "scikit-learn")
@@ -44,7 +45,8 @@ class ModelSource:
         from huggingface_hub import hf_hub_download
 
         try:
-            config = hf_hub_download(source, "config.json", revision=revision)
+            with quietly():
+                config = hf_hub_download(source, "config.json", revision=revision)
         except (OSError, ValueError):  # a name that loading will refuse
             return None
         return Path(config).parent.name
