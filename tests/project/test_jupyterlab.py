@@ -37,12 +37,28 @@ DOTS = """() => {
 }"""
 
 
-@pytest.fixture
-def address(tmp_path):
-    """That of the notebook, on a server of our own that asks nothing of the network."""
+def sitting():
     cells = [nbformat.v4.new_code_cell(source) for source in (*CELLS, KEEP)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "tour.ipynb")
+    return nbformat.v4.new_notebook(cells=cells, metadata=kernel)
+
+
+def tour():
+    """The real one, with no outputs and fewer examples."""
+    notebook = nbformat.read(Path(__file__).parents[2] / "notebooks/1_tour.ipynb", as_version=4)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+        if "parameters" in cell.metadata.get("tags", ()):
+            cell.source += "\nTRAIN_SIZE, HELD_OUT_SIZE = 10, 10"
+    notebook.cells.append(nbformat.v4.new_code_cell("print('The', 'end')"))
+    return notebook
+
+
+@pytest.fixture
+def address(request, tmp_path):
+    """That of a notebook, on a server of our own that asks nothing of the network."""
+    nbformat.write(request.param(), tmp_path / "tour.ipynb")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, token = free.getsockname()[1], secrets.token_hex()
     options = [
@@ -71,6 +87,7 @@ def _listens(port):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("address", [sitting], indirect=True)
 def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(address, tmp_path):
     with browser.page_of(900, 2400) as page:
 
@@ -130,4 +147,31 @@ def test_a_steering_is_dialled_and_kept_and_the_notebook_survives_a_reload(addre
         page.evaluate(f"{notebook}.sessionContext.shutdown()")
         page.reload()
         missing.wait_for(state="attached")
+        check_is_clean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("address", [tour], indirect=True)
+def test_the_tour_runs_and_reopens_with_no_red_box_and_nothing_cut_off(address):
+    with browser.page_of(900, 9000) as page:
+        notebook = "window.jupyterapp?.shell.currentWidget"
+        red = page.locator("[data-mime-type$='stderr']")
+
+        def check_is_clean():
+            page.get_by_text("The end").or_(red).first.wait_for()
+            shown = "".join(page.locator(".jp-Notebook .jp-OutputArea").all_inner_texts())
+            assert not red.all_inner_texts() and "Error displaying" not in shown
+            assert "The end" in shown
+
+        page.set_default_timeout(300_000)
+        page.goto(address)
+        page.wait_for_function(f"{notebook}?.sessionContext?.session?.kernel", polling=200)
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        check_is_clean()
+        page.wait_for_function(f"({browser.FAULTS})().length === 3", timeout=30_000)
+        assert page.evaluate(browser.FAULTS) == [[], [], []]
+
+        page.evaluate(f"{notebook}.context.save()")
+        page.evaluate(f"{notebook}.sessionContext.shutdown()")
+        page.reload()
         check_is_clean()
