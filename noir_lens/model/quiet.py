@@ -16,7 +16,7 @@ _DAY = 86_400  # seconds
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Load without those notes. Every other message, and every other thread, is left alone."""
+    """Load without those notes, and with a usable timeout. Other messages are left alone."""
     from huggingface_hub import constants
     from transformers.utils.logging import set_tqdm_hook
 
