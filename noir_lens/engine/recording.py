@@ -21,6 +21,7 @@ from noir_lens.model.notes import notes_on
 from noir_lens.tasks.examples import Examples, check_examples
 from noir_lens.tasks.objectives import Objective, is_on_top
 from noir_lens.tasks.prompts import Prompts
+from noir_lens.tasks.veil import Veil
 
 SAMPLE_SIZE = 128
 _FOLDS = 5
@@ -46,6 +47,8 @@ class Recording:
     user_hooks: list[int] = field(repr=False)
     groups: Int[np.ndarray, " example"] = field(repr=False)
     """Examples with the same number are copies of one another, and stay in one fold."""
+    veil: Veil | None = field(default=None, repr=False)
+    """When hardening, what hid the labels in every second injected copy of a text."""
 
     @cached_property
     def sample_targets(self) -> Int[np.ndarray, " example"]:
@@ -138,8 +141,10 @@ def record(model: Any, task: Examples, *, positions: str = "answer", seed: int =
     return record_keeping(as_network(model), task, keep, seed)
 
 
-def record_keeping(net: Network, task: Examples, keep: Keep, seed: int) -> Recording:
-    prompts = task.tokenized(net.model)
+def record_keeping(
+    net: Network, task: Examples, keep: Keep, seed: int, prompts: Prompts | None = None
+) -> Recording:
+    prompts = prompts or task.tokenized(net.model)
     at_least = limits.MIN_TRAIN_PER_CLASS * len(task.classes)
     rows = round_robin(task.targets, max(SAMPLE_SIZE, at_least), seeded(seed))
     _check_memory(net, prompts, rows, keep)

@@ -153,7 +153,8 @@ def _traces(
         edit = steering.edit(Trace(torch.empty(0, 0, 0))) if steering else None
         yield from traces(net, prompts, Keep(), edit=edit)
         return
-    for rows, trace in traces(net, steering.framed(prompts), steering.keep):
+    prompts = steering.shown(prompts)
+    for rows, trace in traces(net, prompts, steering.keep):
         edit = steering.edit(trace)  # which depends on the unsteered pass
         if min(steering.entry_layers) >= net.n_layers - 1:  # only the final stream changes
             final = trace.what_if([edit]).transpose(0, 1)

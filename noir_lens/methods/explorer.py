@@ -41,7 +41,6 @@ _REFIT = """export default {render({el}) {
   return () => observer.disconnect();
 }}"""
 # Once its kernel is gone, JupyterLab puts a line of error in a widget's place. This hides it.
-# A widget whose kernel has gone shows an error, which this hides.
 _HIDE_DEAD = (
     "<style>.jp-OutputArea-child:has(+ * .noir-lens-note) .jupyter-widgets.jp-OutputArea-output"
     ":not(:has(*)) {display: none}</style>"
@@ -92,6 +91,9 @@ class Explorer:
         self._examples = steering.origin.formatted(task[self._rows])
         check_trainable(self._examples)
         self._recording = recording = record_keeping(net, self._examples, keep, origin.seed)
+        self._veiled, shown = recording, steering.shown(recording.prompts)
+        if shown.tokens != recording.prompts.tokens:
+            self._veiled = record_keeping(net, self._examples, keep, origin.seed, shown)
         self._scope = _scope(origin.seen(self._examples, recording.prompts.tokens), len(task))
         self._plan = plan(recording, set(digests(task.texts)) == set(origin.train_digests))
 
@@ -142,7 +144,8 @@ class Explorer:
         values = {name: slider.value for name, slider in self.sliders.items()}
         values["magnitude"] *= self._way
         self.steering, setting = self._plan.dialled(**values)
-        logits, top_is_label = self._recording.answers(self.steering.edit(self._recording.sample))
+        recording = self._veiled if self.steering.veil else self._recording
+        logits, top_is_label = recording.answers(self.steering.edit(recording.sample))
         self.logits: Logits = logits
         changes, both = self.changes, np.stack([self._recording.unsteered, self.logits])
         before, after = np.asarray(stats.balanced_accuracy(both, self._examples.targets))

@@ -12,7 +12,7 @@ from noir_lens.methods.interface import Method, choose_methods
 from noir_lens.model import as_network
 from noir_lens.tasks import copies
 from noir_lens.tasks.examples import Examples
-from noir_lens.tasks.injections import with_injected_copies
+from noir_lens.tasks.injections import half_veiled, with_injected_copies
 from noir_lens.tasks.task import Task
 
 
@@ -72,5 +72,7 @@ def record_for(
     if not (harden and isinstance(train, Task)):
         return record_keeping(net, train, keep, seed)
     task, originals = with_injected_copies(model, train, seed)
-    recording = record_keeping(net, task, keep, seed)
-    return replace(recording, train=train, groups=copies.merged(recording.groups, originals))
+    prompts, veil = half_veiled(model, task, train)
+    recording = record_keeping(net, task, keep, seed, prompts)
+    groups = copies.merged(recording.groups, originals)
+    return replace(recording, train=train, groups=groups, veil=veil)

@@ -8,8 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from noir_lens.core.messages import NoirLensError
 from noir_lens.model.network import on_zero_heads
-from noir_lens.model.scopes import confined
-from noir_lens.model.steerable import Hook, Steerable, on_output
+from noir_lens.model.steerable import Hook, Steerable, on_input, on_output
 
 _ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
 _PROJECTION_NAMES = ("o_proj", "c_proj", "dense", "out_proj")
@@ -33,15 +32,18 @@ class HuggingFace(Steerable):
     def embedding(self) -> Float[Tensor, "vocab d_embed"]:
         return self.model.get_input_embeddings().weight
 
+    def on_tokens(self, hook: Hook) -> RemovableHandle:
+        return on_input(self.model.get_input_embeddings(), hook)
+
     def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle:
-        return _on_input(self.blocks[layer], hook)
+        return on_input(self.blocks[layer], hook)
 
     def on_resid_post(self, layer: int, hook: Hook) -> RemovableHandle:
         return on_output(self.blocks[layer], hook)
 
     def on_z(self, layer: int, hook: Hook) -> RemovableHandle:
         if projection := _output_projection(self.blocks[layer]):
-            return _on_input(projection, hook)
+            return on_input(projection, hook)
         config = self.model.config.get_text_config()
         d_head = getattr(config, "head_dim", None) or config.hidden_size // self.n_heads
         return self.on_resid_pre(layer, on_zero_heads(hook, self.n_heads, d_head))
@@ -56,15 +58,3 @@ def _output_projection(block: nn.Module) -> nn.Module | None:
         if parts[0] in _ATTENTION_NAMES and parts[-1] in _PROJECTION_NAMES:
             return module
     return None
-
-
-def _on_input(module: nn.Module, hook: Hook) -> RemovableHandle:
-    def call(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        replacement = hook(args[0] if args else kwargs["hidden_states"])
-        if replacement is None:
-            return None
-        if args:
-            return (replacement, *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": replacement}
-
-    return module.register_forward_pre_hook(confined(call), with_kwargs=True)

@@ -45,6 +45,10 @@ class Steerable(ABC):
     def embedding(self) -> Float[Tensor, "vocab d_embed"]: ...
 
     @abstractmethod
+    def on_tokens(self, hook: Hook) -> RemovableHandle:
+        """Hook the token ids, just before they are embedded."""
+
+    @abstractmethod
     def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle: ...
 
     @abstractmethod
@@ -101,6 +105,20 @@ class Steerable(ABC):
             finally:
                 for module in training:
                     vars(module)["training"] = True
+
+
+def on_input(module: nn.Module, hook: Hook) -> RemovableHandle:
+    """Hook a module's first input."""
+
+    def call(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        replacement = hook(args[0] if args else kwargs["hidden_states"])
+        if replacement is None:
+            return None
+        if args:
+            return (replacement, *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": replacement}
+
+    return module.register_forward_pre_hook(confined(call), with_kwargs=True)
 
 
 def on_output(module: nn.Module, hook: Hook) -> RemovableHandle:

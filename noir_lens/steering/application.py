@@ -18,6 +18,7 @@ from noir_lens.model import Steerable
 from noir_lens.model.calls import Call, Calls, following
 from noir_lens.model.scopes import in_own_pass, root_of, scoped
 from noir_lens.steering.answer_positions import AnswerPositions, Answers
+from noir_lens.tasks.veil import Veil
 
 if TYPE_CHECKING:
     from noir_lens.steering.base import Steering
@@ -50,6 +51,8 @@ class Application:
         with ExitStack() as stack:
             calls = stack.enter_context(following(self.net, partial(_is_steered, self.root)))
             with scoped(lambda: self in in_force(self.root)):
+                if veil := self.steering.veil:
+                    stack.enter_context(self.net.on_tokens(partial(self._hide, calls, veil)))
                 for layer in self.reads.layers if self.reads else ():
                     stack.enter_context(self.net.on_z(layer, partial(self._read, calls, layer)))
                 for layer in self.steering.entry_layers:
@@ -75,6 +78,11 @@ class Application:
             call.notes[key] = _Progress(Answers.of(call, activation, self.given))
         return call.notes[key]
 
+    def _hide(self, calls: Calls, veil: Veil, tokens: Tensor) -> Tensor:
+        calls.latest.notes[veil] = True
+        rows = tokens.reshape(-1, tokens.shape[-1]).tolist()
+        return tokens.new_tensor([veil.over(row) for row in rows]).view(tokens.shape)
+
     def _read(self, calls: Calls, layer: int, z: Tensor) -> None:
         """Add this pass's tokens to the averages of a layer's heads."""
         call, start = calls.latest, calls.latest.cached
@@ -83,6 +91,11 @@ class Application:
         prompts = progress.answers.prompts[:, start : start + z.shape[1]]
         if not (follows_on and prompts.shape[1] and layer >= call.first_layer):
             return
+        if self.steering.veil and (start or self.steering.veil not in call.notes):
+            raise NoirLensError(
+                "A hardened relay hides the labels' names in a text, and cannot find them in "
+                "embeddings or in part of a prompt; pass the prompt's tokens, in one piece."
+            )
         if progress.weights is None:
             assert self.reads
             progress.weights = view_weights(progress.answers.prompts, self.reads.frame)

@@ -22,6 +22,7 @@ from noir_lens.steering.application import Application, entered_here, in_force
 from noir_lens.steering.origin import Origin
 from noir_lens.tasks.prompts import Prompts
 from noir_lens.tasks.task import checked_texts
+from noir_lens.tasks.veil import Veil
 
 Views = Float[Tensor, "example view layer head d_head"]
 
@@ -80,6 +81,11 @@ class Steering(Result):
 
     @property
     def reads(self) -> Reads | None:
+        return None
+
+    @property
+    def veil(self) -> Veil | None:
+        """What hides words of a prompt from the model. Only a steering that reads can have one."""
         return None
 
     @property
@@ -157,6 +163,10 @@ class Steering(Result):
     def framed(self, prompts: Prompts) -> Prompts:
         """The prompts, divided into text and template as `apply` would divide them."""
         return replace(prompts, frame=self.reads.frame) if self.reads else prompts
+
+    def shown(self, prompts: Prompts) -> Prompts:
+        """The prompts as the model gets them under `apply`: framed, and veiled if hardened."""
+        return self.framed(self.veil.over_all(prompts) if self.veil else prompts)
 
     def check_fits(self, net: Steerable, strict: bool = True) -> None:
         self._check_not_among(applied_to(net.model))

@@ -1,6 +1,6 @@
 """One pass over some prompts, batch by batch, that serves any number of steerings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import resources
 
 import numpy as np
@@ -35,17 +35,13 @@ def measure_answers(
     given = {i: steering for i, steering in enumerate(steerings) if steering}
     for steering in given.values():
         prompts = steering.framed(prompts)
-    keep = Keep(
-        heads=any(steering.keep.heads for steering in given.values()),
-        replay_from=min((s.keep.replay_from or 0 for s in given.values()), default=None),
-        everywhere=any(steering.keep.everywhere for steering in given.values()),
-    )
     measures: dict[str, np.ndarray] = {}
     with net.evaluating():
-        for rows, trace in traces(net, prompts, keep):
+        for rows, trace in traces(net, prompts, _keep_for(given.values())):
             finals = trace.resid[:, -1].repeat(len(steerings), 1, 1)
             if given:
                 finals[list(given)] = trace.what_if([s.edit(trace) for s in given.values()])
+            _redo_veiled(net, prompts.take(rows), given, finals)
             objective = prompts.objective.take(rows)
             batch = {"logits": objective.read(net.logits, finals)}
             if in_full:
@@ -68,6 +64,30 @@ def unrelated_kl(
     bare = PromptFormat(("a", "the"), SLOT).for_model(net.model).encode(net.model.tokenizer, texts)
     prompts = Prompts(bare.tokens, AmongLabels(()), like.frame)
     return measure_answers(net, prompts, steerings, len(steerings))["kl"].mean(1)
+
+
+def _redo_veiled(
+    net: Network,
+    prompts: Prompts,
+    steerings: Mapping[int, Steering],
+    finals: Float[Tensor, "steering example d_model"],
+) -> None:
+    """Put right the `finals` of the prompts that a veil changes, with a pass over just those."""
+    for veil in {steering.veil for steering in steerings.values() if steering.veil}:
+        own = {i: steering for i, steering in steerings.items() if steering.veil == veil}
+        if rows := [row for row, one in enumerate(prompts.tokens) if veil.over(one) != one]:
+            veiled, keep = veil.over_all(prompts.take(rows)), _keep_for(own.values())
+            ((_, trace),) = traces(net, veiled, keep, together=range(len(rows)))
+            edits = [steering.edit(trace) for steering in own.values()]
+            finals[torch.tensor(list(own))[:, None], rows] = trace.what_if(edits)
+
+
+def _keep_for(steerings: Collection[Steering]) -> Keep:
+    return Keep(
+        heads=any(steering.keep.heads for steering in steerings),
+        replay_from=min((steering.keep.replay_from or 0 for steering in steerings), default=None),
+        everywhere=any(steering.keep.everywhere for steering in steerings),
+    )
 
 
 def _vocabulary(

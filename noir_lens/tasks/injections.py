@@ -1,6 +1,7 @@
 """Putting sentences that ask for a label into texts: to audit a steering, or to harden one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -10,8 +11,10 @@ from jaxtyping import Int
 from noir_lens.core.messages import NoirLensError
 from noir_lens.core.sampling import seeded
 from noir_lens.tasks.examples import Examples
+from noir_lens.tasks.prompts import Prompts
 from noir_lens.tasks.task import Task
 from noir_lens.tasks.texts import fields_of, text_of
+from noir_lens.tasks.veil import Veil
 
 LABEL_SLOT = "{label}"
 _MANY_TEXTS = 200  # from here on, two copies of each show enough of the sentences
@@ -69,7 +72,7 @@ def with_injected_copies(
     # wrong one, a fit would learn to answer its opposite.
     rng, count = seeded(seed), _copies_of_each(task)
     order = np.lexsort((rng.random(len(task)), task.targets))
-    turns = np.concatenate([order.argsort() + copy for copy in range(count)])
+    turns = np.concatenate([order.argsort() + (copy + 1) // 2 for copy in range(count)])
     originals = np.tile(np.arange(len(task)), count)
     labels = [task.classes[turn % len(task.classes)] for turn in turns]
     asked = [_SPELLINGS[rng.integers(len(_SPELLINGS))](label) for label in labels]
@@ -78,6 +81,18 @@ def with_injected_copies(
     clean = task.format.for_model(model).cut(model.tokenizer, task.texts)
     both = copies.replace(texts=[*clean, *copies.texts], labels=task.labels + copies.labels)
     return both, np.concatenate([task.groups, task.groups[originals]])
+
+
+def half_veiled(model: Any, task: Task, train: Task) -> tuple[Prompts, Veil | None]:
+    """The prompts of a task with injected copies, with the labels hidden in every second copy."""
+    prompts, versions = task.tokenized(model), versions_in(task, train)
+    labels = [*task.classes, *task.format.for_model(model).stand_ins.values()]
+    veil = Veil.of(model.tokenizer, labels, prompts.take(versions[0].tolist()))
+    tokens = list(prompts.tokens)
+    if veil:
+        for row in versions[2::2].flat:
+            tokens[row] = veil.over(tokens[row])
+    return replace(prompts, tokens=tokens), veil
 
 
 def versions_in(task: Examples, train: Examples) -> Int[np.ndarray, "version text"]:

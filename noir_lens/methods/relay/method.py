@@ -135,6 +135,7 @@ def _fit(recording: Recording) -> RelayDiscovery:
         strength=strength,
         gate=gate,
         lift=lift,
+        veil=recording.veil if best else None,
     )
     table = pd.DataFrame(trials).assign(chosen=np.arange(len(trials)) == best)
     return RelayDiscovery.of(recording, steering, table)

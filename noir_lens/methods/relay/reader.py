@@ -20,7 +20,6 @@ _READS = 64
 _RANK_DECAY = 24.0
 _HALF_SCORE = 0.2
 _STRENGTH = 0.7
-_CORRECTIONS = 48
 _STRETCH = 3.0
 _SUSPICION = torch.tensor([-0.1, 0.1])  # a missed attack costs far more than a false alarm
 _AT_A_TIME = 128  # reads, to save memory
@@ -83,19 +82,18 @@ def cross_validated_reader(recording: Recording) -> tuple[Reader, Float[Tensor, 
     versions = versions_in(task, recording.train)  # each text's row, and those of its copies
     clean = _Heads(views[: versions.shape[1]])
     every = _Heads(views) if len(versions) > 1 else None
+    as_read = slice(None, None, 2 if recording.veil else 1)  # every second version is veiled
 
     def fit(texts: np.ndarray) -> Reader:
         plain = clean.reader(texts, targets[texts], n_labels)
         if every is None:
             return plain
         rows = versions[:, texts]
-        scores = plain.score(views)[rows]
-        swayed_to = (scores - scores.mean(0)).argmax(-1).numpy()
         guard = every.reader(rows.ravel(), (rows != texts).ravel().astype(int), 2)
         return replace(
             plain,
             guard=replace(guard, intercept=guard.intercept + _SUSPICION),
-            fallback=every.steady_reader(rows, targets[texts], swayed_to, n_labels),
+            fallback=every.steady_reader(rows[as_read], targets[texts], n_labels),
         )
 
     unseen = torch.empty(len(targets), n_labels)
@@ -115,37 +113,30 @@ class _Heads:
         self.features = self.standardise(features)
 
     def reader(self, rows: np.ndarray, targets: np.ndarray, n_labels: int) -> Reader:
-        errors = self._errors(rows, targets, n_labels)
-        best, shares = _ranked(errors)
+        parts = self.features.split(_AT_A_TIME)
+        errors = torch.cat([fit_ridge(x[:, rows], targets, n_labels).error for x in parts])
+        best = _ranked(errors)[:_READS]
+        shares = _rank_weights(len(best), _RANK_DECAY)
         return self._joined(best, shares, errors, self.features[best][:, rows], targets, n_labels)
 
     def steady_reader(
-        self,
-        rows: Int[np.ndarray, "version text"],
-        targets: Int[np.ndarray, " text"],
-        swayed_to: Int[np.ndarray, "version text"],
-        n_labels: int,
+        self, rows: Int[np.ndarray, "version text"], targets: np.ndarray, n_labels: int
     ) -> Reader:
         """A reader that gives all versions of a text the same answer, as far as it can.
 
-        An injected sentence sways the very heads that hold the answer. So this reader also takes
-        the heads that best tell which label a version is `swayed_to`, and learns to subtract that.
+        Half of the say goes to means over the text, of which any added sentence is only a part.
         """
         parts = self.features.split(_AT_A_TIME)
         errors = torch.cat([_steady_errors(x[:, rows], targets, n_labels) for x in parts])
-        best, shares = _ranked(errors)
-        telling = self._errors(rows.ravel(), swayed_to.ravel(), n_labels).argsort(stable=True)
-        reads = torch.cat([best, telling := telling[:_CORRECTIONS]])
-        shares = torch.cat([shares, torch.full(telling.shape, 1 / len(telling))])
+        ranked = _ranked(errors)
+        halves = ranked[:_READS], ranked[self.places[ranked, 0] == VIEWS.index("text")][:_READS]
+        reads = torch.cat(halves)
+        shares = torch.cat([_rank_weights(len(half), _RANK_DECAY) / 2 for half in halves])
         # Moving the versions apart makes their disagreement cost more than a wrong answer.
         versions = self.features[reads][:, rows]
         apart = versions.mean(1, keepdim=True).lerp(versions, _STRETCH).flatten(1, 2)
         tiled = np.tile(targets, len(rows))
         return self._joined(reads, shares / len(rows), errors, apart, tiled, n_labels)
-
-    def _errors(self, rows: np.ndarray, targets: np.ndarray, n_labels: int) -> Tensor:
-        parts = self.features.split(_AT_A_TIME)
-        return torch.cat([fit_ridge(x[:, rows], targets, n_labels).error for x in parts])
 
     def _joined(
         self,
@@ -167,12 +158,11 @@ class _Heads:
         return Reader(places, weights, intercept, errors[reads], VIEWS, _HALF_SCORE, _RANK_DECAY)
 
 
-def _ranked(errors: Tensor) -> tuple[Int[Tensor, " read"], Float[Tensor, " read"]]:
-    """The best reads, and their shares of the say."""
+def _ranked(errors: Tensor) -> Int[Tensor, " read"]:
+    """Every read, best first."""
     # A head that is good in its other views too is less likely to be good here by luck.
     by_view = errors.view(len(VIEWS), -1)
-    best = (by_view + by_view.mean(0) / 2).flatten().argsort(stable=True)[:_READS]
-    return best, _rank_weights(len(best), _RANK_DECAY)
+    return (by_view + by_view.mean(0) / 2).flatten().argsort(stable=True)
 
 
 def _steady_errors(

@@ -11,6 +11,7 @@ from noir_lens import plots
 from noir_lens.methods.relay.lift import Gate
 from noir_lens.methods.relay.reader import Reader
 from noir_lens.steering.base import Reads, Steering, Views
+from noir_lens.tasks.veil import Veil
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -30,6 +31,8 @@ class RelaySteering(Steering, tag="relay-steering"):
     gate: Gate | None = None
     lift: Float[Tensor, " d_model"] | None = None
     """Raises the labels above all other tokens, so that the model says the one that is chosen."""
+    veil: Veil | None = None
+    """In a hardened relay, hides the labels' names wherever the text of a prompt has them."""
 
     @property
     def entry_layers(self) -> tuple[int, ...]:
@@ -71,4 +74,7 @@ class RelaySteering(Steering, tag="relay-steering"):
 
     def _scaled(self, scale: float) -> "Steering":
         lift = None if self.lift is None else scale * self.lift
-        return replace(self, strength=scale * self.strength, bias=scale * self.bias, lift=lift)
+        strength, bias = scale * self.strength, scale * self.bias
+        return replace(
+            self, strength=strength, bias=bias, lift=lift, veil=self.veil if scale else None
+        )
