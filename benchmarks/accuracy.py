@@ -26,6 +26,7 @@ from noir_lens.steering.shared_pass import unrelated_kl
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = (INSTRUCT, "gpt2", "EleutherAI/pythia-160m")
+LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", ("distilgpt2", "EleutherAI/pythia-70m")
 TASKS = ("sms_spam", "email_spam", "sst2", "subj", "ag_news")
 TRAIN, FOLDS, HELD_OUT = 50, 5, 400
 SWEPT = ((INSTRUCT, "sms_spam"), (INSTRUCT, "sst2"), ("gpt2", "sms_spam"))
@@ -81,9 +82,10 @@ def processor_seconds(job):
     return job(), time.process_time() - start
 
 
-def gradient(model, task):
-    """The gradient method, on the first train set alone."""
-    (train, *_), held_out = split(task)
+def gradient(model, task, fold):
+    """The gradient method, on one of the train sets."""
+    trains, held_out = split(task)
+    train = trains[fold]
     found, seconds = processor_seconds(partial(nl.discover, model, train, method="gradient"))
     steering = found.steering
     logits = steered_logits(model, held_out, steering)
@@ -92,9 +94,10 @@ def gradient(model, task):
         confidence=softmax(logits / steering.temperature, 1).max(1).mean(),
         unrelated_kl=unrelated_kl(as_network(model), train.tokenized(model), [steering]),
         relative_norm=steering.relative_norm,
+        seconds=seconds,
     )
     name = {Path(one).name: one for one in MODELS}.get(Path(model.cfg.model_name).name)
-    if (name, task.name) not in SWEPT:
+    if fold or (name, task.name) not in SWEPT:
         return row
     theirs = task.split(TRAIN)[1].balanced(200)  # as in `cases.py`, whose train set is this one
     one_pass = partial(baselines.plain_pass, baselines.load_plain(name))
@@ -125,13 +128,14 @@ def load(data, name):
     return nl.load_task(name) if name == "ioi" else public_data.load(data, name)
 
 
-def measured(experiment, model, names, data, out):
+def measured(experiment, model, names, *options, data, out):
     """An experiment's rows for each task, from `out` if they are there already."""
     frames = []
     for name in names:
-        file = out / f"{experiment.__name__}-{Path(model).name}-{name}.csv"
+        parts = map(str, (experiment.__name__, Path(model).name, name, *options))
+        file = out / f"{'-'.join(parts)}.csv"
         if not file.exists():
-            frame = experiment(load_model(model), load(data, name))
+            frame = experiment(load_model(model), load(data, name), *options)
             write_atomically(file, frame.to_csv(index=False).encode())
         frames.append(pd.read_csv(file).assign(task=name))
     return pd.concat(frames)
@@ -169,11 +173,17 @@ def show_comparison(model, rows):
 
 def show_gradient(places):
     """The tables of docs/gradient.md."""
-    for model in MODELS:
-        rows = measured(gradient, model, TASKS if model == INSTRUCT else TASKS[:3:2], **places)
-        show(model, rows.set_index("task").select_dtypes("number").T.map("{:.3g}".format))
-    rows = measured(completions, "distilgpt2", ("agreement", "ioi"), **places)
-    show("Completions", rows.groupby(["task", "method"]).mean().map("{:.3g}".format))
+    for model in (*MODELS, LARGE):
+        names, folds = ["sst2"] if model == LARGE else TASKS, FOLDS if model == INSTRUCT else 1
+        rows = pd.concat(measured(gradient, model, names, x, **places) for x in range(folds))
+        tasks = rows.groupby("task", sort=False)
+        table = tasks.mean(numeric_only=True).assign(
+            fold_sd=tasks["held_out"].std(), largest_kl=tasks["unrelated_kl"].max()
+        )
+        show(model, table.T.map("{:.3g}".format))
+    for model in SMALL:
+        rows = measured(completions, model, ("agreement", "ioi"), **places)
+        show(model, rows.groupby(["task", "method"]).mean().map("{:.3g}".format))
 
 
 def main():

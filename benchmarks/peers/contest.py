@@ -1,12 +1,14 @@
-"""Both methods and both peers on the same prompts, for time and for held-out accuracy."""
+"""Our methods and both peers on the same prompts, for time and for held-out accuracy."""
 
 import json
 import subprocess
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import numpy as np
 
+import noir_lens as nl
 from benchmarks.cases import Case, without_onednn
 from benchmarks.measures import best_seconds
 from benchmarks.peers.environments import REQUIREMENTS, ROOT, python_of
@@ -28,11 +30,11 @@ class Standing:
 
 
 def compete(cases: Sequence[Case], tables: Tables) -> None:
-    """sms_spam on every model, and sst2 on the last."""
+    """sms_spam and sst2 on every model."""
     columns = ("model", "data", "search", "seconds", "passes", "held-out accuracy, %", "chosen")
     tables.start("Beside the peers", *columns)
     standings = []
-    for case in [*cases, cases[-1].but(data="sst2")]:
+    for case in [one.but(data=data) for data in ("sms_spam", "sst2") for one in cases]:
         with tables.attempt(case.name, case.data):
             standings.append(_run(case, tables))
     columns = ("model", "data", "figure", "measured", "target", "oneDNN off")
@@ -60,6 +62,7 @@ def problem_of(case: Case) -> Problem:
 
 def _run(case: Case, tables: Tables) -> Standing:
     fits = {name: case.fits()[name] for name in ("relay", "Deep Noir")}
+    fits["gradient"] = partial(nl.discover, case.model, case.train, method="gradient")
     found = {name: fit() for name, fit in fits.items()}
     jobs = {"one pass": case.plain_pass(), "oneDNN off": without_onednn()(fits["relay"]), **fits}
     standing = Standing(case, best_seconds(jobs, case.repeats), {}, [])

@@ -46,7 +46,7 @@ _LOWEST_LAYER = 2  # llama.cpp can add no vector below it
 _BATCH, _NEUTRAL_BATCH = 8, 4
 _BETAS = (0.7, 0.95)
 _TEMPERATURE, _SMOOTHING = 1.5, 0.05  # smoothed labels stop the margins from growing without end
-_KL_WEIGHT = 0.25
+_KL_WEIGHT = 0.6
 _LOW_LOSS, _GOOD_ACCURACY = 0.1, 0.9
 _DEFAULT_STEPS, _MOST_STEPS = 48, 1_000
 _KEPT_PER_LAYER = 24  # what backpropagation keeps of a token, in widths of the stream
@@ -84,7 +84,8 @@ class Gradient(Method):
         max_steps: The most steps in a descent. By default there is one for each train example
             that is searched, and at least 48.
         rate: The size of a step over all layers, as a share of the residual stream's norm.
-        max_kl: The vectors are scaled down if their KL divergence on neutral text is above this.
+        max_kl: The vectors are scaled down if their KL divergence is above this, on neutral text
+            that they were not fitted on.
     """
 
     name = "gradient"
@@ -96,7 +97,7 @@ class Gradient(Method):
     first_layer: int | None = None
     max_steps: int | None = None
     rate: float = 0.02
-    max_kl: float = 0.1
+    max_kl: float = 0.12
 
     def __post_init__(self) -> None:
         check_choice("positions", self.positions, POSITIONS)
@@ -117,7 +118,8 @@ class Gradient(Method):
     def fit(self, recording: Recording) -> GradientDiscovery:
         net, targets = recording.net, recording.sample_targets
         net.check_differentiable()
-        neutral = Neutral(net, self.needs(net.n_layers))
+        most = self.max_steps or max(_DEFAULT_STEPS, len(targets))
+        neutral = Neutral(net, self.needs(net.n_layers), most * _NEUTRAL_BATCH)
 
         def trial(logits: np.ndarray, **settings: float) -> dict[str, Any]:
             accuracy = stats.balanced_accuracy(logits, targets)
@@ -130,7 +132,7 @@ class Gradient(Method):
         fits: list[dict[int, Tensor]] = [{}]
         histories = []
         for first in self._first_layers(net.n_layers):
-            vectors, history = self._descend(recording, neutral, first)
+            vectors, history = self._descend(recording, neutral, first, most)
             scale, kl = 1.0, neutral.kl_under(self._edit(vectors))
             while kl > self.max_kl and scale > 0.01:
                 scale *= 0.95 * (self.max_kl / kl) ** 0.5  # the KL grows about as its square
@@ -175,7 +177,7 @@ class Gradient(Method):
         return Edit(vectors, everywhere=self.positions == "all")
 
     def _descend(
-        self, recording: Recording, neutral: Neutral, first: int
+        self, recording: Recording, neutral: Neutral, first: int, most: int
     ) -> tuple[dict[int, Tensor], pd.DataFrame]:
         """The vectors from a layer on, averaged over the later steps, and a row for each step."""
         net, targets, rng = recording.net, recording.sample_targets, seeded(recording.seed)
@@ -194,12 +196,12 @@ class Gradient(Method):
             final, parts = subset(trace, rows).joint_gradients(edit, partial(loss, rows))
             return [final, torch.stack(parts) * norms]
 
-        most, path, steps = self.max_steps or max(_DEFAULT_STEPS, len(targets)), [], []
-        epoch = -(-len(targets) // _BATCH)
+        path, steps, epoch = [], [], -(-len(targets) // _BATCH)
+        sentences = _endless(neutral.to_fit, rng)
         smoothed = partial(_loss, recording, _SMOOTHING * _has_labels(recording))
         with progress("Fitting", most, "step") as bar:
             for rows in islice(_balanced_batches(targets, rng), most):
-                others = rng.permutation(len(neutral.log_probs))[:_NEUTRAL_BATCH].tolist()
+                others = sorted(set(islice(sentences, _NEUTRAL_BATCH)))
                 final, on_task = slopes(recording.sample, rows, smoothed)
                 elsewhere, on_neutral = slopes(neutral.trace, others, neutral.kl)
                 shares.grad = on_task + _KL_WEIGHT * on_neutral
@@ -220,12 +222,14 @@ def _has_labels(recording: Recording) -> bool:
     return isinstance(recording.objective, AmongLabels)
 
 
-def _balanced_batches(targets: stats.Targets, rng: np.random.Generator) -> Iterator[list[int]]:
-    def endless(label: int) -> Iterator[int]:
-        while True:
-            yield from rng.permutation(np.flatnonzero(targets == label)).tolist()
+def _endless(rows: list[int], rng: np.random.Generator) -> Iterator[int]:
+    while True:
+        yield from rng.permutation(rows).tolist()
 
-    in_turn = chain.from_iterable(zip(*map(endless, np.unique(targets)), strict=True))
+
+def _balanced_batches(targets: stats.Targets, rng: np.random.Generator) -> Iterator[list[int]]:
+    classes = [_endless(np.flatnonzero(targets == k).tolist(), rng) for k in np.unique(targets)]
+    in_turn = chain.from_iterable(zip(*classes, strict=True))
     while True:
         yield sorted(set(islice(in_turn, _BATCH)))
 

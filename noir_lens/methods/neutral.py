@@ -10,22 +10,29 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from noir_lens.engine import Edit, Keep, traces
+from noir_lens.engine.subsets import subset
 from noir_lens.model import Network
 from noir_lens.tasks.objectives import AmongLabels
 from noir_lens.tasks.prompts import SLOT, PromptFormat, Prompts
 
 _COMMON_TOKENS = 2048
+_HELD_BACK = 32
 
 
 class Neutral:
-    """A pass over them, to fit on. They are not the unrelated text that `evaluate` measures on."""
+    """A pass over them. Some are to fit on, and `kl_under` is measured on the others.
 
-    def __init__(self, net: Network, keep: Keep) -> None:
+    None is among the unrelated text that `evaluate` measures on.
+    """
+
+    def __init__(self, net: Network, keep: Keep, most_fitted: int) -> None:
         texts = (resources.files("noir_lens") / "data/neutral.txt").read_text("utf-8").splitlines()
+        texts = texts[: _HELD_BACK + most_fitted]
         bare = PromptFormat(("a", "the"), SLOT).for_model(net.model)
         prompts = Prompts(bare.encode(net.model.tokenizer, texts).tokens, AmongLabels(()), (1, 1))
-        self.net, self.rows = net, list(range(len(texts)))
-        ((_, self.trace),) = traces(net, prompts, replace(keep, heads=False), together=self.rows)
+        self.net, rows = net, list(range(len(texts)))
+        self.held_back, self.to_fit = rows[:_HELD_BACK], rows[_HELD_BACK:]
+        ((_, self.trace),) = traces(net, prompts, replace(keep, heads=False), together=rows)
         self.log_probs = net.logits(self.trace.resid[:, -1]).log_softmax(-1)
 
     def kl(self, rows: list[int], final: Float[Tensor, "example d_model"]) -> Tensor:
@@ -33,7 +40,8 @@ class Neutral:
         return kl_div(steered, self.log_probs[rows], reduction="batchmean", log_target=True)
 
     def kl_under(self, edit: Edit) -> float:
-        return float(self.kl(self.rows, self.trace.what_if([edit])[0]))
+        (final,) = subset(self.trace, self.held_back).what_if([edit])
+        return float(self.kl(self.held_back, final))
 
     def sensitivity(self) -> Float[Tensor, "d_model d_model"]:
         """About how the KL grows with a vector after the last block: its Fisher information."""

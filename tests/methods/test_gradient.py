@@ -1,3 +1,6 @@
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import planted
 import pytest
@@ -6,11 +9,14 @@ import torch
 
 import noir_lens as nl
 from noir_lens.core.messages import NoirLensError
+from noir_lens.engine import Keep
 from noir_lens.methods import gradient
+from noir_lens.methods.neutral import Neutral
 from noir_lens.model import as_network, memory
 
 TRAIN, HELD_OUT = tiny.task(56).split(16)
 QUICK = {"method": "gradient", "max_steps": 2}
+NEUTRAL = (Path(nl.__file__).parent / "data/neutral.txt").read_text().splitlines()
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +31,18 @@ def found(model):
 
 def hooked_logits(model, task, found):
     return tiny.label_logits(model, task, fwd_hooks=found.steering.fwd_hooks()).numpy()
+
+
+def held_back_kl(model, steering):
+    """From ordinary calls, on the neutral sentences that no fit sees."""
+    divergences = []
+    for tokens in map(model.to_tokens, NEUTRAL[:32]):
+        with torch.no_grad():
+            before = model(tokens)[0, -1].log_softmax(-1)
+            with steering.apply(model):
+                after = model(tokens)[0, -1].log_softmax(-1)
+        divergences.append(float(before.exp() @ (before - after)))
+    return np.mean(divergences)
 
 
 def test_the_vectors_part_the_classes_as_no_shift_of_the_bias_can(model, found):
@@ -82,7 +100,16 @@ def test_the_limit_on_the_kl_scales_the_vectors_down(model, found):
     smaller = nl.discover(model, TRAIN, method="gradient", max_steps=12, rate=0.1, max_kl=limit)
     assert 0.2 < smaller.trials["scale"][1] < 0.6
     # The vector that takes off the bias comes after the scaling, and adds a little.
-    assert smaller.trials["neutral_kl"][1] <= 1.5 * limit
+    scaled = replace(smaller.steering, vectors={2: smaller.steering.vectors[2]})
+    assert limit / 2 < held_back_kl(model, scaled) <= limit
+    reported = smaller.chosen["neutral_kl"].item()
+    assert reported == pytest.approx(held_back_kl(model, smaller.steering), rel=1e-2)
+
+
+def test_no_sentence_that_checks_the_kl_is_fitted_on(model):
+    neutral = Neutral(as_network(model), Keep(replay_from=2, everywhere=True), 8)
+    assert neutral.held_back == list(range(32)) and neutral.to_fit == list(range(32, 40))
+    assert len(set(NEUTRAL)) == len(NEUTRAL) == 128
 
 
 @pytest.mark.parametrize("rivals", [True, False])
