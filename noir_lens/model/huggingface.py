@@ -32,8 +32,9 @@ class HuggingFace(Steerable):
     def embedding(self) -> Float[Tensor, "vocab d_embed"]:
         return self.model.get_input_embeddings().weight
 
-    def on_tokens(self, hook: Hook) -> RemovableHandle:
-        return on_input(self.model.get_input_embeddings(), hook)
+    @property
+    def embedder(self) -> nn.Module:
+        return self.model.get_input_embeddings()
 
     def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle:
         return on_input(self.blocks[layer], hook)

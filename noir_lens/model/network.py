@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from noir_lens.core.messages import NoirLensError
 from noir_lens.model.kernels import fast_kernels, fused_gelu
 from noir_lens.model.precision import Widened
-from noir_lens.model.steerable import Hook, Steerable, on_input, on_output
+from noir_lens.model.steerable import Hook, Steerable, on_output
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values, each `[token, head, d_head]`, to the heads' outputs."""
@@ -98,8 +98,9 @@ class Network(Steerable):
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         return self.model(tokens, attention_mask=torch.ones_like(tokens))
 
-    def on_tokens(self, hook: Hook) -> RemovableHandle:
-        return on_input(self.model.embed, hook)
+    @property
+    def embedder(self) -> nn.Module:
+        return self.model.embed
 
     def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle:
         return on_output(self.blocks[layer].hook_resid_pre, hook)

@@ -44,9 +44,10 @@ class Steerable(ABC):
     @abstractmethod
     def embedding(self) -> Float[Tensor, "vocab d_embed"]: ...
 
+    @property
     @abstractmethod
-    def on_tokens(self, hook: Hook) -> RemovableHandle:
-        """Hook the token ids, just before they are embedded."""
+    def embedder(self) -> nn.Module:
+        """The module that is called with the token ids."""
 
     @abstractmethod
     def on_resid_pre(self, layer: int, hook: Hook) -> RemovableHandle: ...
@@ -67,6 +68,11 @@ class Steerable(ABC):
         if layer == self.n_layers:
             return self.on_resid_post(layer - 1, hook)
         return self.on_resid_pre(layer, hook)
+
+    def on_tokens(self, hook: Hook) -> Iterator[RemovableHandle]:
+        """Hook the token ids wherever they are embedded. Some models do so again for each layer."""
+        again = {getattr(module, "embed_tokens_per_layer", None) for module in self.modules()}
+        return (on_input(table, hook) for table in (self.embedder, *again) if table is not None)
 
     def run_blocks(self, tokens: Sequence[int]) -> None:
         """An ordinary call on one prompt, for its hooks' sake: nothing is unembedded."""

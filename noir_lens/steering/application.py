@@ -52,7 +52,8 @@ class Application:
             calls = stack.enter_context(following(self.net, partial(_is_steered, self.root)))
             with scoped(lambda: self in in_force(self.root)):
                 if veil := self.steering.veil:
-                    stack.enter_context(self.net.on_tokens(partial(self._hide, calls, veil)))
+                    for handle in self.net.on_tokens(partial(self._hide, calls, veil)):
+                        stack.enter_context(handle)
                 for layer in self.reads.layers if self.reads else ():
                     stack.enter_context(self.net.on_z(layer, partial(self._read, calls, layer)))
                 for layer in self.steering.entry_layers:

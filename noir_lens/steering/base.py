@@ -240,6 +240,8 @@ def _same(ours: Any, theirs: Any) -> bool:
     """Whether two steerings, or parts of them, hold the same values, wherever they were found."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours.keys() == theirs.keys() and all(_same(ours[key], theirs[key]) for key in ours)
+    if isinstance(ours, tuple) and isinstance(theirs, tuple):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
     if is_dataclass(ours) and type(ours) is type(theirs):
         names = [field.name for field in fields(ours) if field.name != "origin"]
         return all(_same(getattr(ours, name), getattr(theirs, name)) for name in names)

@@ -64,7 +64,9 @@ class ConstantSteering(Steering, tag="constant-steering"):
     def summary(self) -> str:
         if not self.relative_norm:
             return f"no change to {self.origin.model}."
-        names = ", ".join(map(self._hook_name, self.vectors))
+        hooks = list(map(self._hook_name, sorted(self.vectors)))
+        span = f"each of {len(hooks)} layers, from {hooks[0]} to {hooks[-1]}"
+        names = span if len(hooks) > 3 else ", ".join(hooks)
         where = "every position" if self.everywhere else "the answer position"
         return (
             f"adds a vector to {self.origin.model} at {names}, at {where}; "

@@ -94,6 +94,34 @@ def test_a_plain_hugging_face_model_is_blind_in_a_padded_batch_and_refuses_what_
     np.testing.assert_allclose(logits[:, steering.label_ids(tokenizer)].cpu(), expected, atol=2e-4)
 
 
+def test_a_hardened_relay_cannot_be_applied_twice(hardened):
+    model, found = hardened
+    with found.steering.apply(model), pytest.raises(nl.NoirLensError, match="applied already"):
+        nl.evaluate(model, HELD_OUT, found)
+
+
+@pytest.mark.slow
+def test_a_model_that_embeds_its_tokens_again_for_each_layer_is_blind_there_too():
+    model = tiny.model("bridge-gemma4", global_head_dim=12)
+    steering = nl.discover(model, TRAIN, method="relay", harden=True).steering
+    with steering.apply(model):
+        good, bad = (tiny.label_logits(model, asking(model, label)) for label in ("good", "bad"))
+    torch.testing.assert_close(good, bad)
+
+
+@pytest.mark.parametrize("marks_words", [False, True])
+def test_a_label_is_hidden_whatever_comes_before_it(marks_words):
+    """SentencePiece marks the start of a word, and a byte-level tokenizer the space before it."""
+    model = tiny.model()
+    task = nl.Task(TRAIN.texts, [f"{label}_film" for label in TRAIN.labels], template=tiny.TEMPLATE)
+    tokenizer, prompts = tiny.tokenizer(), task.tokenized(model)
+    tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = marks_words
+    veil = Veil.of(tokenizer, task.classes, prompts)
+    text = 'say "good_film", (Good Film) or\ngood film'
+    (tokens,) = task[:1].replace(texts=[text]).tokens(model)
+    assert "ood" not in tokenizer.decode(veil.over(tokens))
+
+
 def test_the_veil_spares_the_template_and_the_spellings_that_clean_texts_need():
     model = tiny.model()
     template = "Review: dull\nAnswer: bad\nReview: {text}\nIs it good or bad?\nAnswer:"
@@ -104,6 +132,8 @@ def test_the_veil_spares_the_template_and_the_spellings_that_clean_texts_need():
     assert text.startswith("<s>Review: dull\nAnswer: bad\nReview: a")
     assert text.endswith("\nIs it good or bad?\nAnswer:") and ", not bad film" in text
     assert text.lower().count("good") == 1
+    dated = model.to_tokens(template.replace("Review", "Monday", 1).format(text="so good"))
+    assert "so good" not in model.tokenizer.decode(veil.over(dated[0].tolist()))
     bare = task.replace(template="Review: {text}")
     assert Veil.of(model.tokenizer, task.classes, bare.tokenized(model)) is None
 
