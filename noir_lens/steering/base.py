@@ -158,7 +158,8 @@ class Steering(Result):
 
     def label_ids(self, tokenizer: Any) -> list[int]:
         """The token that scores each of `classes`."""
-        return list(self._encode(tokenizer, ["text"]).objective.candidates)
+        blank = dict.fromkeys(self.origin.format.fields, "text")
+        return list(self._encode(tokenizer, [blank]).objective.candidates)
 
     def framed(self, prompts: Prompts) -> Prompts:
         """The prompts, divided into text and template as `apply` would divide them."""

@@ -15,7 +15,12 @@ from noir_lens.core.messages import notify
 from noir_lens.core.result import Result
 from noir_lens.model import as_network
 from noir_lens.steering.base import HoldsSteering, Steering, applied_to, steering_of
-from noir_lens.steering.shared_pass import Observer, measure_answers, unrelated_kl
+from noir_lens.steering.shared_pass import (
+    Observer,
+    measure_answers,
+    say_how_many_are_veiled,
+    unrelated_kl,
+)
 from noir_lens.tasks.completions import Completions
 from noir_lens.tasks.examples import Examples, check_examples
 
@@ -236,6 +241,7 @@ def evaluate_each(
         steering.check_fits(net, strict)
         task = steering.origin.formatted(task)
     prompts = task.tokenized(model)
+    say_how_many_are_veiled(prompts, given)
     in_full = len(steerings) if in_full is None else in_full
     answers = measure_answers(net, prompts, steerings, in_full, observer)
     groups = task.groups_given(prompts)

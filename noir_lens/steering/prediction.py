@@ -11,7 +11,7 @@ from noir_lens.core.messages import NoirLensError, listing
 from noir_lens.model import as_network
 from noir_lens.readers import load_rows
 from noir_lens.steering.base import HoldsSteering, Steering, steering_of
-from noir_lens.steering.shared_pass import measure_answers
+from noir_lens.steering.shared_pass import measure_answers, say_how_many_are_veiled
 from noir_lens.tasks.prompts import PromptFormat
 from noir_lens.tasks.task import Task, checked_texts, prompts_for
 
@@ -64,6 +64,7 @@ def label_rows(
     labels = np.full(len(texts), None)
     if filled:
         prompts = prompts_for(model, steering.origin.format, [texts[row] for row in filled])
+        say_how_many_are_veiled(prompts, [steering])
         logits = measure_answers(net, prompts, [steering])["logits"][0]
         prior = np.log([shares[label] for label in classes])
         probabilities[filled] = softmax(logits / steering.temperature + prior, 1)

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from noir_lens.core.messages import notify
 from noir_lens.engine import Keep, Trace, traces
 from noir_lens.model import Network
 from noir_lens.steering.base import Steering
@@ -54,6 +55,15 @@ def measure_answers(
                 observer(rows, trace)
             del trace  # or two batches would be in memory at once
     return measures
+
+
+def say_how_many_are_veiled(prompts: Prompts, steerings: Collection[Steering]) -> None:
+    veils = {steering.veil for steering in steerings if steering.veil}
+    if count := sum(any(veil.over(one) != one for veil in veils) for one in prompts.tokens):
+        notify(
+            f"{count} of {len(prompts.tokens)} texts name a label, and a hardened relay answers "
+            "them without that word."
+        )
 
 
 def unrelated_kl(

@@ -12,7 +12,7 @@ _FILLER = "something"
 _CASES = (str, str.lower, str.capitalize, str.title, str.upper)
 _LEADS = " \n\"'([*_=-"  # a word's tokens depend on the character before it
 _ANCHOR = 6  # tokens
-_RARE = 0.05  # a spelling that a larger share of clean texts has is one that the task needs
+_RARE = 0.03  # a spelling that a larger share of clean texts has is one that the task needs
 
 Tokens = tuple[int, ...]
 

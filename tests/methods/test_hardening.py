@@ -94,6 +94,12 @@ def test_a_plain_hugging_face_model_is_blind_in_a_padded_batch_and_refuses_what_
     np.testing.assert_allclose(logits[:, steering.label_ids(tokenizer)].cpu(), expected, atol=2e-4)
 
 
+def test_the_user_is_told_how_many_texts_were_veiled(hardened, caplog):
+    model, found = hardened
+    nl.predict(model, ["a good film", "a fine film", "a dull film"], found)
+    assert "1 of 3 texts name a label" in caplog.text
+
+
 def test_a_hardened_relay_cannot_be_applied_twice(hardened):
     model, found = hardened
     with found.steering.apply(model), pytest.raises(nl.NoirLensError, match="applied already"):

@@ -79,6 +79,15 @@ def test_a_template_that_does_not_fit_the_data_is_refused(rows, template, words)
         nl.Task(rows, ["bad", "good"], template=template)
 
 
+def test_a_steering_of_several_fields_gives_its_labels_tokens(model):
+    plain = tiny.task(8)
+    rows = [{"premise": text, "the claim": "fine"} for text in plain.texts]
+    steering = nl.discover(
+        model, nl.Task(rows, plain.labels, template=PAIR), method="relay"
+    ).steering
+    assert steering.label_ids(model.tokenizer) == [tiny.token(model, x) for x in plain.classes]
+
+
 def test_fields_survive_subsets_copies_pickling_and_hardening(model):
     task = pairs()
     expected = [f"{text} implies fine?\nAnswer:" for text in tiny.task(16).texts]
