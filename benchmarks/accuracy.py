@@ -26,7 +26,7 @@ from noir_lens.steering.shared_pass import unrelated_kl
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = (INSTRUCT, "gpt2", "EleutherAI/pythia-160m")
-LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", ("distilgpt2", "EleutherAI/pythia-70m")
+LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "EleutherAI/pythia-70m"
 TASKS = ("sms_spam", "email_spam", "sst2", "subj", "ag_news")
 TRAIN, FOLDS, HELD_OUT = 50, 5, 400
 SWEPT = ((INSTRUCT, "sms_spam"), (INSTRUCT, "sst2"), ("gpt2", "sms_spam"))
@@ -181,9 +181,8 @@ def show_gradient(places):
             fold_sd=tasks["held_out"].std(), largest_kl=tasks["unrelated_kl"].max()
         )
         show(model, table.T.map("{:.3g}".format))
-    for model in SMALL:
-        rows = measured(completions, model, ("agreement", "ioi"), **places)
-        show(model, rows.groupby(["task", "method"]).mean().map("{:.3g}".format))
+    rows = measured(completions, SMALL, ("agreement", "ioi"), **places)
+    show(SMALL, rows.groupby(["task", "method"]).mean().map("{:.3g}".format))
 
 
 def main():
